@@ -7,6 +7,7 @@ import pytest
 from pydantic import BaseModel
 
 from guild import Agent, Guild, event, rpc
+from guild.runtime.host import Host
 from guild.runtime.mailbox import Delivery
 from tests.faults.scenes import PATIENCE
 from tests.support.guilds import spec_of
@@ -89,6 +90,21 @@ async def test_a_flooded_key_holds_up_no_other_and_most_of_its_messages_stay_in_
         servant.hurry.set()
         await guild.wait_idle(PATIENCE)
         assert await guild.state("servant/flooded") == {"done": flood, "out_of_order": 0}
+
+
+async def test_reading_stops_at_the_read_ahead_while_many_slots_are_all_taken(redis_url, servant):
+    keys = [f"busy/{n}" for n in range(200)]
+    spec = spec_of(busy=(servant, {"partitions": 1, "concurrency": len(keys)}), settings={"read_ahead": 2000})
+    async with Guild.run(spec, redis_url) as guild:
+        for number in range(20):
+            await asyncio.gather(*(guild.send(key, Chore(number=number)) for key in keys))
+        (host,) = [each for each in gc.get_objects() if type(each) is Host and each.agent_id == "busy"]
+        await eventually(lambda: host.throttled and len(host.working) == len(keys))
+        assert host.partitions[0].spilled == 0
+
+        servant.hurry.set()
+        await guild.wait_idle(PATIENCE)
+        assert await asyncio.gather(*map(guild.state, keys)) == [{"done": 20, "out_of_order": 0}] * len(keys)
 
 
 async def test_thousands_of_waiting_instances_hold_up_no_other_and_are_unloaded_when_done(
