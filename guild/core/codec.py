@@ -4,14 +4,16 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from datetime import date, datetime
-from enum import Enum
+from enum import Enum, StrEnum
 from functools import cached_property, lru_cache, partial
 from typing import Any
 from uuid import UUID
 
 import orjson
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import to_json
 
 from guild.core.errors import DefinitionError, InvalidMessage, LimitExceeded
 from guild.core.ids import shortest_form
@@ -24,14 +26,20 @@ _PLAIN = frozenset(
 )
 _CONSTRAINTS = frozenset(
     "ge gt le lt multiple_of min_length max_length pattern tz_constraint now_op version "  # noqa: SIM905
-    "serialization_exclude post_init custom_init str_min_length str_max_length".split()
+    "serialization_exclude serialization_exclude_if post_init custom_init "
+    "str_min_length str_max_length".split()
 )
 _NESTING = ("model", "dataclass", "typed-dict", "list", "dict", "set", "frozenset", "tuple")
 _NEVER_FLOAT = (*_NESTING, "str", "int", "bool", "literal", "enum", "date", "datetime", "uuid")
 _OPAQUE = frozenset({"metadata", "default", "config", "expected", "members", "serialization", "function"})
 _SCALARS = frozenset({str, int, float, bool, type(None), date, datetime, UUID})
+# What orjson writes as pydantic does. Some releases of the two differ in how they write an exponent.
+_FLOATS = (1e-7, 1e-5, 1e16, 1e21)
+_WRITTEN_ALIKE = {str, int, bool, type(None), *([float] if orjson.dumps(_FLOATS) == to_json(_FLOATS) else [])}
 _MOST_SHAPES = 64
 _NO_FIELDS: dict[str, Any] = {}
+
+_Writer = Callable[[Any], bytes]
 
 
 class SelfWriting:
@@ -51,10 +59,12 @@ class Codec:
 
     The schema says which checks a value can fail at all, so a plain model pays for none of them.
     Having pydantic raise for a field of the wrong type costs more than writing a small message. So for a
-    flat value, that is done once per *shape*: its class, and the classes of its fields' values.
+    flat value, that is done once per *shape*: its class, and the classes of its fields' values. Later
+    values of the shape go to the cheapest writer that gives the same bytes.
     """
 
     def __init__(self, annotation: Any) -> None:
+        self._annotation = annotation
         self.label: str = getattr(annotation, "__name__", None) or str(annotation)
         try:
             self.adapter: TypeAdapter[Any] = TypeAdapter(annotation)
@@ -78,15 +88,13 @@ class Codec:
             options["by_alias"] = False
         if free_form or "json" in kinds or "computed-field" in kinds:
             options["round_trip"] = True
-        self._write: Callable[[Any], bytes] = partial(self.adapter.serializer.to_json, **options)
-        self._write_checked: Callable[[Any], bytes] = partial(
-            self.adapter.serializer.to_json, warnings="error", **options
-        )
+        self._write: _Writer = partial(self.adapter.serializer.to_json, **options)
+        self._write_checked: _Writer = partial(self._write, warnings="error")
         self._by_class_alone = not (
             self._picky or any("serialization" in node or _takes_extras(node) for node in nodes)
         )
-        self._shapes: dict[tuple[type, ...], bool] = {}
-        """The shapes that have passed, and whether that vouches for every value of the shape."""
+        self._writers: dict[tuple[type, ...], _Writer | None] = {}
+        """The shapes that have passed. One has a writer if that vouches for every value of the shape."""
 
     @cached_property
     def schema(self) -> dict[str, Any]:
@@ -96,14 +104,24 @@ class Codec:
         if isinstance(value, SelfWriting) and "to_json" in vars(type(value)):
             return value.to_json()
         shape = (type(value), *map(type, getattr(value, "__dict__", _NO_FIELDS).values()))
-        sound = self._shapes.get(shape)
+        if write := self._writers.get(shape):
+            try:
+                data = write(value)
+                if float not in shape or data.find(b"null") < 0:
+                    return data
+            except (ValueError, TypeError):
+                pass  # Pydantic can write it, or the checks say why not.
+        data = self._dump_checked(value, max_nesting)
+        if shape not in self._writers and len(self._writers) < _MOST_SHAPES:
+            self._writers[shape] = self._writer_for(shape, value, data)
+        return data
+
+    def _dump_checked(self, value: Any, max_nesting: int) -> bytes:
         try:
-            data = self._write(value) if sound else self._write_checked(value)
+            data = self._write_checked(value)
         except (ValueError, TypeError) as error:
             self._inspect(value, max_nesting)
             raise InvalidMessage(f"{self.label} cannot be written as JSON: {error}") from None
-        if sound and float not in shape:
-            return data
         # Pydantic writes None anywhere without complaint.
         has_null = data.find(b"null") >= 0
         if (has_null and self._hides_nan) or (
@@ -116,9 +134,19 @@ class Codec:
             except InvalidMessage:
                 self._inspect(value, max_nesting)
                 raise
-        if sound is None and len(self._shapes) < _MOST_SHAPES:
-            self._shapes[shape] = self._by_class_alone and _is_flat(shape)
         return data
+
+    def _writer_for(self, shape: tuple[type, ...], value: Any, data: bytes) -> _Writer | None:
+        if not (self._by_class_alone and _is_flat(shape)):
+            return None
+        cls, *fields = shape
+        # The schema says nothing of another class's serializers.
+        if cls is self._annotation and all(f in _WRITTEN_ALIKE or issubclass(f, StrEnum) for f in fields):
+            write = _write_fields if fields else plain_json
+            with suppress(TypeError):
+                if (fields or cls is str) and write(value) == data:
+                    return write
+        return self._write
 
     def load(self, data: bytes | str) -> Any:
         try:
@@ -151,6 +179,10 @@ def plain_json(value: object) -> bytes:
     orjson's result holds on to a buffer of 4 KiB or more, so what is to be kept for a while is copied out.
     """
     return b"%b" % orjson.dumps(value, vars, orjson.OPT_UTC_Z)
+
+
+def _write_fields(value: object) -> bytes:
+    return plain_json(value.__dict__)
 
 
 def explain(error: ValidationError) -> str:

@@ -1,11 +1,15 @@
 import math
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from enum import StrEnum
+from functools import cached_property
 from typing import Any, Literal
 from uuid import NAMESPACE_DNS, uuid4, uuid5
 
 import pytest
-from pydantic import UUID4, BaseModel, Field
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import UUID4, BaseModel, Field, field_serializer
 
 from guild import (
     ChatRequest,
@@ -108,6 +112,64 @@ def test_an_allowed_none_does_not_vouch_for_other_values(field, value):
     for _ in range(2):
         with pytest.raises(InvalidMessage, match=field):
             encode(UserMessage(content="a").model_copy(update={field: value}), LIMITS)
+
+
+class Colour(StrEnum):
+    RED = "red"
+
+
+class Reading(BaseModel):
+    name: str
+    count: int
+    share: float
+    done: bool
+    colour: Colour
+    note: str | None
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@given(
+    st.builds(
+        Reading,
+        count=st.integers() | st.integers(2**63, 2**70),
+        share=st.floats(allow_nan=False, allow_infinity=False),
+    )
+)
+def test_a_flat_message_is_written_as_pydantic_would_every_time(message):
+    assert [encode(message, LIMITS)[1] for _ in range(2)] == [message.model_dump_json().encode()] * 2
+
+
+class Masked(BaseModel):
+    text: str
+
+    @field_serializer("text")
+    def mask(self, text):
+        return text.replace("secret", "***")
+
+
+class Sparse(BaseModel):
+    text: str = Field("", exclude_if=lambda text: text == "secret")
+
+
+class Remembering(BaseModel):
+    text: str
+
+    @cached_property
+    def loud(self):
+        return self.text.upper()
+
+
+@pytest.mark.parametrize("cls", [Masked, Sparse])
+def test_a_serializer_that_left_one_value_alone_still_sees_the_next(cls):
+    assert [encode(cls(text="open"), LIMITS)[1] for _ in range(2)] == [b'{"text":"open"}'] * 2
+    assert b"secret" not in encode(cls(text="secret"), LIMITS)[1]
+
+
+def test_a_cached_property_is_not_written():
+    message = Remembering(text="a")
+    before = [encode(message, LIMITS)[1] for _ in range(2)]
+    assert message.loud == "A"
+    assert [encode(message, LIMITS)[1] for _ in range(2)] == before == [b'{"text":"a"}'] * 2
 
 
 class Wallet(BaseModel, frozen=True):
