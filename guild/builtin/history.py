@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import Any, Literal
 
+import orjson
 from pydantic import GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
@@ -25,17 +26,22 @@ class _Entry:
     conversation_id: str
     at: datetime
     size: int
+    """As it counts against `max_history_bytes`."""
+    length: int
+    """Of its JSON, and one comma."""
 
 
 class History:
     """Stored and sent as a list of `HistoryEntry`, oldest first.
 
-    Every turn puts the whole of it into two states and a request, so an entry is written only once.
+    Every turn puts the whole of it into two states and a request, so it is kept as JSON, in one piece.
     """
 
     def __init__(self, entries: Iterable[HistoryEntry] = ()) -> None:
-        self._entries: dict[_Entry, bytes] = {}
-        """Each with its JSON."""
+        self._entries: list[_Entry] = []
+        self._json = bytearray()
+        """The entries, with commas between them."""
+        self._per_conversation: dict[str, int] = {}
         self._size = 0
         for entry in entries:
             self._append(entry.role, entry.text, entry.parts, entry.format, entry.at, entry.conversation_id)
@@ -47,11 +53,11 @@ class History:
         return core_schema.no_info_after_validator_function(cls, entries, serialization=as_list)
 
     def __iter__(self) -> Iterator[HistoryEntry]:
-        return map(HistoryEntry.model_validate_json, self._entries.values())
+        return map(HistoryEntry.model_validate, orjson.loads(b"[" + self._json + b"]"))
 
     def after(self, fields: dict[str, object]) -> bytes:
         """A JSON object of these fields, and then `history`."""
-        return b'%b,"history":[%b]}' % (plain_json(fields)[:-1], b",".join(self._entries.values()))
+        return b"".join((plain_json(fields)[:-1], b',"history":[', self._json, b"]}"))
 
     def add(
         self,
@@ -75,23 +81,33 @@ class History:
 
         Returns when the oldest one that is left will be too old.
         """
-        entries, lifetime, cut_turns = self._entries, _lifetime(props.history_ttl), set()
-        for entry in list(entries):
-            fits = len(entries) <= props.max_history_messages and self._size <= props.max_history_bytes
-            if fits and entry.at + lifetime > now:
-                break
-            self._remove(entry)
-            if entry.role == "user":
-                cut_turns.add(entry.conversation_id)
+        entries, lifetime, cut_turns = self._entries, _lifetime(props.history_ttl), []
+        while entries and (
+            len(entries) > props.max_history_messages
+            or self._size > props.max_history_bytes
+            or entries[0].at + lifetime <= now
+        ):
+            if entries[0].role == "user":
+                cut_turns.append(entries[0].conversation_id)
+            self._remove(0)
         # An answer whose question was cut off goes too. What agents said unprompted is a turn of its own.
-        for entry in list(entries) if cut_turns else ():
-            if entry.conversation_id in cut_turns:
-                self._remove(entry)
-        return next(iter(entries)).at + lifetime if entries else None
+        for conversation_id in cut_turns:
+            index = 0
+            while conversation_id in self._per_conversation:
+                if entries[index].conversation_id == conversation_id:
+                    self._remove(index)
+                else:
+                    index += 1
+        return entries[0].at + lifetime if entries else None
 
-    def _remove(self, entry: _Entry) -> None:
-        del self._entries[entry]
+    def _remove(self, index: int) -> None:
+        entry = self._entries.pop(index)
+        # The first takes the comma behind it along, and any other the one before it.
+        start = sum(each.length for each in self._entries[:index]) - 1 if index else 0
+        del self._json[start : start + entry.length]
         self._size -= entry.size
+        if others := self._per_conversation.pop(entry.conversation_id) - 1:
+            self._per_conversation[entry.conversation_id] = others
 
     def _append(
         self,
@@ -110,9 +126,11 @@ class History:
             "format": text_format,
             "conversation_id": conversation_id,
         }
-        entry = _Entry(role, conversation_id, at, _size_of(text, parts))
-        self._entries[entry] = plain_json(fields)
-        self._size += entry.size
+        written, size = plain_json(fields), _size_of(text, parts)
+        self._json += b"," + written if self._entries else written
+        self._entries.append(_Entry(role, conversation_id, at, size, len(written) + 1))
+        self._size += size
+        self._per_conversation[conversation_id] = self._per_conversation.get(conversation_id, 0) + 1
 
 
 @lru_cache

@@ -11,7 +11,6 @@ from functools import cache
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from guild.builtin.history import Role
 from guild.builtin.proxy_state import ProxyState, Turn, chat_request
 from guild.core.agent import Agent
 from guild.core.context import Context
@@ -91,7 +90,7 @@ class UserProxyAgent(Agent):
         self._check_user(ctx)
         await ctx.show(message)
         if isinstance(message, UserChatResponse):
-            await self._record("assistant", message.content, message.format, ctx.conversation_id, ctx)
+            await self._record(message, ctx.conversation_id, ctx)
 
     @message_handler
     async def cancel_turns(self, message: CancelTurns, ctx: Context) -> None:
@@ -123,8 +122,8 @@ class UserProxyAgent(Agent):
                 del turns[0]
 
     async def _open(self, turn: Turn, ctx: Context) -> None:
-        props, content, history = self.props, turn.content, self.state.history
-        history.bound(ctx.now(), props)
+        props, content, history, now = self.props, turn.content, self.state.history, ctx.now()
+        history.bound(now, props)
         request = chat_request(self.id.key, content, history if props.include_message_history else None)
         destination = await self._destination(turn, request, ctx)
         try:
@@ -141,7 +140,10 @@ class UserProxyAgent(Agent):
         except UnknownAgent:
             raise Refused("The agent that takes this message is not available. Try again later.") from None
         turn.content, turn.size = "", 0
-        await self._record("user", content, TextFormat.PLAIN, turn.asked.conversation_id, ctx)
+        history.add(
+            "user", content, TextFormat.PLAIN, at=now, conversation_id=turn.asked.conversation_id, props=props
+        )
+        await self._bound_history(now, ctx)
         if isinstance(destination, TopicId):
             await self._answer(turn, UserChatResponse(content=""), ctx)
 
@@ -169,9 +171,7 @@ class UserProxyAgent(Agent):
         await ctx.show(response, ends=turn.asked)
         await ctx.reply(turn.asked, response)
         if response.content:
-            await self._record(
-                "assistant", response.content, response.format, turn.asked.conversation_id, ctx
-            )
+            await self._record(response, turn.asked.conversation_id, ctx)
 
     async def _fail(self, turn: Turn, failure: Failure, ctx: Context) -> None:
         """The user learns a refusal's reason. Of any other error, they get only the reference to it."""
@@ -201,17 +201,10 @@ class UserProxyAgent(Agent):
         await ctx.show(alert, ends=turn.asked)
         await ctx.reply(turn.asked, Failure(kind=failure.kind, message=alert.content))
 
-    async def _record(
-        self,
-        role: Role,
-        content: str | list[ContentPart],
-        text_format: TextFormat,
-        conversation_id: str,
-        ctx: Context,
-    ) -> None:
+    async def _record(self, said: UserChatResponse, conversation_id: str, ctx: Context) -> None:
         now = ctx.now()
         self.state.history.add(
-            role, content, text_format, at=now, conversation_id=conversation_id, props=self.props
+            "assistant", said.content, said.format, at=now, conversation_id=conversation_id, props=self.props
         )
         await self._bound_history(now, ctx)
 

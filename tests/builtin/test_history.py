@@ -91,6 +91,24 @@ def test_an_answer_goes_with_its_question_and_gives_back_its_room():
     assert len(read(history)) == 3
 
 
+@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@given(
+    st.lists(st.tuples(st.sampled_from(["user", "assistant"]), texts, st.sampled_from("abc")), max_size=12),
+    st.integers(1, 5),
+)
+def test_entries_go_from_the_start_the_middle_and_the_end_as_from_a_list(said, most):
+    history, kept, props = History(), [], UserProxyAgentProps(max_history_messages=most)
+    for entry in said:
+        add(history, *entry)
+        history.bound(NOON, props)
+        kept.append(entry)
+        if len(kept) > most:
+            role, _, cut = kept.pop(0)
+            kept = [each for each in kept if role != "user" or each[2] != cut]
+        assert [(each.role, each.text, each.conversation_id) for each in read(history)] == kept
+        assert list(history) == read(history)
+
+
 def test_an_entry_goes_when_it_is_as_old_as_the_limit():
     history, props = History(), UserProxyAgentProps(history_ttl="1h")
     add(history, "user", "old", "first")
