@@ -122,14 +122,14 @@ class Journal:
     ) -> asyncio.Future[list[str]]:
         """Queue the commit of the state, the effects and all that is unsaved."""
         run, unsaved, self._unsaved = self._run, self._unsaved, {}
-        unsaved["next"] = self.next_slot
+        unsaved["next"] = str(self.next_slot)
         first: list[Effect] = []
         if not self.stored:
             self.stored = True
             unsaved |= {
                 "origin": self.origin or b"",
-                "time": run.delivery.arrived_ms + run.tenure.clock.skew_ms,
-                "told": 0,
+                "time": str(run.delivery.arrived_ms + run.tenure.clock.skew_ms),
+                "told": "0",
             }
             run.delivery.track().journal = self.id
             first.append(run.save_progress())
@@ -303,7 +303,7 @@ class Journal:
         )
 
         def park(post: Post) -> None:
-            with post.if_equal(self.key, "told", told):
+            with post.if_equal(self.key, "told", str(told)):
                 post.put(post.keys.waiting, self.id, orjson.dumps(record))
 
         self._parked = True

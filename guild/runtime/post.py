@@ -163,7 +163,7 @@ class Post(Effects):
         self, agent: str, key: Value, head: Value, body: bytes, *, reason: str, error: str, attempts: int = 0
     ) -> None:
         """Make a dead letter."""
-        why = ("reason", reason, "error", error, "attempts", attempts)
+        why = ("reason", reason, "error", error, "attempts", str(attempts))
         self.add_entry(self.keys.dead, "agent", agent, "key", key, *why, "head", head, "body", body)
 
     def cancel_conversation(self, conversation_id: str) -> None:

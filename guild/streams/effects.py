@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import orjson
+
 from guild.streams.keys import Keys
 
 _CHUNK = 1000  # Lua's `unpack` fails at 8,000 values.
 
-Value = bytes | str | int
+Value = bytes | str
+"""Numbers go as text, because Lua would round large ones, and some servers write them with an exponent."""
 
 
 class _Block(AbstractContextManager[int]):
@@ -19,7 +22,7 @@ class _Block(AbstractContextManager[int]):
         return self._number
 
     def __exit__(self, *_: object) -> None:
-        self._args += (b"2", b"end", b"1")
+        self._args += (2, "end", 1)
 
 
 class Effects:
@@ -44,6 +47,14 @@ class Effects:
         k = self.keys
         return (k.meta, writer, k.timers, k.timer_data, k.signals, k.news, k.waiting, k.cancelled, k.leases)
 
+    def pack(self) -> tuple[bytes, list[bytes]]:
+        """The effects as JSON, with a null for each value that is bytes, and then those values.
+
+        An argument of its own for every name, index and number would cost several times as much to write.
+        """
+        values: list[bytes] = []
+        return orjson.dumps(self.args, default=values.append), values
+
     def _add(self, name: str, key: str | None, *args: Value) -> None:
         self.args += (len(args) + 2, name, self.index(key) if key else 1, *args)
 
@@ -53,9 +64,9 @@ class Effects:
 
     # Streams
 
-    def add_message(self, stream: str, key: str, head: bytes | str, body: bytes) -> None:
+    def add_message(self, stream: str, key: str, head: Value, body: bytes) -> None:
         """Spelled out, because every message and answer passes through here."""
-        self.args += (b"5", b"message", self.named.get(stream) or self.index(stream), key, head, body)
+        self.args += (5, "message", self.named.get(stream) or self.index(stream), key, head, body)
         self.size += len(body)
 
     def add_entry(self, stream: str, *fields: Value) -> None:
@@ -64,25 +75,25 @@ class Effects:
 
     def add_outcome(self, log: str, ttl: float, name: str, body: bytes) -> None:
         """Make it the one entry of a log that expires after `ttl` seconds, and that clients may follow."""
-        self._add("outcome", log, int(ttl * 1000) or 1, name, body)
+        self._add("outcome", log, str(int(ttl * 1000) or 1), name, body)
         self.size += len(body)
 
     def add_event(
         self, log: str, length: int, ttl: float, name: str, conversation: str, ends: bool, body: bytes
     ) -> None:
         """Add to a capped log that expires after `ttl` seconds, and that clients may follow."""
-        ttl_ms = int(ttl * 1000) or 1
-        self.args += (b"8", b"event", self.index(log), length, ttl_ms, name, conversation, int(ends), body)
+        ttl_ms, flag = str(int(ttl * 1000) or 1), "1" if ends else "0"
+        self.args += (8, "event", self.index(log), str(length), ttl_ms, name, conversation, flag, body)
         self.size += len(body)
 
     def remove_entries(self, stream: str, ids: Sequence[Value]) -> None:
         self._add_many("XDEL", stream, ids)
 
     def cap(self, stream: str, length: int) -> None:
-        self._add("XTRIM", stream, "MAXLEN", length)
+        self._add("XTRIM", stream, "MAXLEN", str(length))
 
     def log(self, count: int, keep: int, rows: bytes) -> None:
-        self._add("log", self.keys.handled, count, keep, rows)
+        self._add("log", self.keys.handled, str(count), str(keep), rows)
 
     def ring(self, bell: str, name: str) -> None:
         self._add("ring", bell, name)
@@ -96,10 +107,10 @@ class Effects:
         self._add_many("HDEL", key, fields)
 
     def count(self, field: str, amount: int) -> None:
-        self._add("HINCRBY", self.keys.counts, field, amount)
+        self._add("HINCRBY", self.keys.counts, field, str(amount))
 
     def raise_to(self, key: str, field: str, number: int) -> None:
-        self._add("raise_to", key, field, number)
+        self._add("raise_to", key, field, str(number))
 
     def stamp(self, key: str, field: str) -> None:
         """Set a field to the guild's time."""
@@ -112,14 +123,14 @@ class Effects:
         self._add("SREM", key, member)
 
     def list_until(self, index: str, name: str, ttl_ms: int) -> None:
-        self._add("list_until", index, name, ttl_ms)
+        self._add("list_until", index, name, str(ttl_ms))
 
     def push(self, key: str, value: bytes, keep: int) -> None:
         self._add("RPUSH", key, value)
-        self._add("LTRIM", key, -keep, -1)
+        self._add("LTRIM", key, str(-keep), "-1")
 
     def expire(self, key: str, ttl_ms: int) -> None:
-        self._add("PEXPIRE", key, ttl_ms)
+        self._add("PEXPIRE", key, str(ttl_ms))
 
     def delete(self, key: str) -> None:
         self._add("UNLINK", key)
@@ -127,30 +138,30 @@ class Effects:
     # Timers, journals, cancels and leases
 
     def set_timer(self, timer_id: str, delay_ms: int, data: bytes) -> None:
-        self.args += (b"5", b"set_timer", b"1", timer_id, delay_ms, data)
+        self._add("set_timer", None, timer_id, str(delay_ms), data)
         self.size += len(data)
 
     def repeat_timer(self, timer_id: str, period_ms: int) -> None:
-        self._add("repeat_timer", None, timer_id, period_ms)
+        self._add("repeat_timer", None, timer_id, str(period_ms))
 
     def remove_timer(self, timer_id: str) -> None:
         self._add("remove_timer", None, timer_id)
 
     def pause_timer(self, timer_id: str) -> None:
-        self._add("shift_timer", None, timer_id, 1)
+        self._add("shift_timer", None, timer_id, "1")
 
     def resume_timer(self, timer_id: str) -> None:
-        self._add("shift_timer", None, timer_id, -1)
+        self._add("shift_timer", None, timer_id, "-1")
 
     def advance_clock(self, by_ms: int) -> None:
-        self._add("advance_clock", None, by_ms)
+        self._add("advance_clock", None, str(by_ms))
 
     def tell_journal(self, journal_id: str, field: str, value: bytes) -> None:
         self._add("tell", self.keys.journal(journal_id), journal_id, field, value)
         self.size += len(value)
 
     def cancel(self, conversation_id: str, ttl_ms: int) -> None:
-        self._add("cancel", self.keys.delayed(conversation_id), conversation_id, ttl_ms)
+        self._add("cancel", self.keys.delayed(conversation_id), conversation_id, str(ttl_ms))
 
     def release(self, field: str, lease: str) -> None:
         self.put(self.keys.leases, field, lease.partition(" ")[0])
@@ -188,7 +199,7 @@ class Effects:
         return self._guard("take", stream, entry_id)
 
     def if_first(self, message_id: str, ttl_ms: int) -> AbstractContextManager[int]:
-        return self._guard("once", self.keys.once(message_id), ttl_ms)
+        return self._guard("once", self.keys.once(message_id), str(ttl_ms))
 
     def if_unsent(self, writer_id: str, number: int, ttl_ms: int) -> AbstractContextManager[int]:
-        return self._guard("unsent", self.keys.writer(writer_id), number, ttl_ms)
+        return self._guard("unsent", self.keys.writer(writer_id), str(number), str(ttl_ms))

@@ -6,10 +6,9 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from fakeredis import FakeAsyncRedisConnection, FakeServer
-from hiredis import pack_command
 from redis import exceptions
 
-from guild.streams.wire import Command, ReplyError
+from guild.streams.wire import Command, ReplyError, pack
 
 _servers: WeakValueDictionary[str, "MemoryServer"] = WeakValueDictionary()
 
@@ -36,7 +35,7 @@ class MemoryWire:
 
     async def exchange(self, commands: Sequence[Command], timeout: float) -> list[Any]:
         await asyncio.sleep(0)  # As a socket would, so that no loop of calls can starve the others.
-        await self._connection.send_packed_command(b"".join(map(pack_command, commands)), check_health=False)
+        await self._connection.send_packed_command(pack(commands), check_health=False)
         return [await self._read() for _ in commands]
 
     def close(self) -> None:

@@ -7,11 +7,13 @@ checked, and its layers add about a third to the time of an ask.
 import asyncio
 import math
 from collections.abc import Awaitable, Sequence
+from functools import lru_cache
 from typing import Any, Protocol
 
 import hiredis
 
 Command = tuple[Any, ...]
+"""Its last item may be a list of bytes, which are further arguments."""
 
 _SECOND_LOOK = 0.02
 _INCOMPLETE: Any = object()
@@ -32,6 +34,26 @@ class Wire(Protocol):
     def close(self) -> None: ...
 
 
+def pack(commands: Sequence[Command]) -> bytes:
+    """hiredis copies each argument three times, so a list, which holds the bulk of a batch, goes past it."""
+    pieces: list[bytes] = []
+    for command in commands:
+        if not isinstance(values := command[-1], list):
+            pieces.append(hiredis.pack_command(command))
+            continue
+        _, _, others = hiredis.pack_command(command[:-1]).partition(b"\r\n")
+        rest = [b"\r\n"] * (2 * len(values) + 1)
+        rest[:-1:2], rest[1::2] = map(_length_line, map(len, values)), values
+        pieces += (b"*%d\r\n" % (len(command) - 1 + len(values)), others[:-2], *rest)
+    return b"".join(pieces)
+
+
+@lru_cache(maxsize=4096)
+def _length_line(length: int) -> bytes:
+    """Ends an argument, and begins one of this length."""
+    return b"\r\n$%d\r\n" % length
+
+
 class SocketWire(asyncio.Protocol):
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -47,7 +69,7 @@ class SocketWire(asyncio.Protocol):
     def exchange(self, commands: Sequence[Command], timeout: float) -> asyncio.Future[list[Any]]:
         if self._transport is None or self._transport.is_closing():
             raise ConnectionError("the connection was closed")
-        self._transport.write(b"".join(map(hiredis.pack_command, commands)))
+        self._transport.write(pack(commands))
         self._replies, self._wanted, self._timeout = [], len(commands), timeout
         self._unsent = self._transport.get_write_buffer_size()
         self._deadline = self._loop.time() + timeout

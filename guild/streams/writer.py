@@ -75,7 +75,7 @@ class Writer:
         command = self._broker.script(
             script,
             (*effects.fixed_keys(self.key), *effects.named),
-            (self.number, self.ttl_ms, version, first, second, *effects.args),
+            (self.number, self.ttl_ms, version, first, second, *effects.pack()),
         )
         patience = self.link.timeout if replicas else 0
         wait = [("WAIT", replicas, int(patience * 1000))] if replicas else []

@@ -2,8 +2,9 @@
 --
 -- KEYS  the nine below, then every other key that a check or an effect names by its index
 -- ARGV  1 the batch's number, 2 how long it is remembered (ms), 3 the directory version that it was
---       built on, 4 and 5 for the script's own checks, then the effects, each as:
+--       built on, 4 and 5 for the script's own checks, 6 the effects, as one JSON list in which each is:
 --       count of what follows, name, key index, arguments
+--       A null in that list stands for the next of the remaining ARGV.
 --
 -- A name in capitals is that Redis command. A guard that fails skips everything up to its `end`.
 --include clock
@@ -171,24 +172,36 @@ function effects.log(stream, count, keep, rows)
   redis.call('XADD', stream, 'MINID', digits(math.max(total - keep + 1, 0)), digits(total) .. '-0', 'rows', rows)
 end
 
+local function read_effects()
+  local args, null, taken = cjson.decode(ARGV[6]), cjson.null, 6
+  for i = 1, #args do
+    if args[i] == null then
+      taken = taken + 1
+      args[i] = ARGV[taken]
+    end
+  end
+  return args
+end
+
 local function apply()
   local reply, skipping, guard_count = { 'ok' }, 0, 0
-  local first, argc = 6, #ARGV
+  local args = read_effects()
+  local first, argc = 1, #args
   while first <= argc do
-    local last = first + tonumber(ARGV[first])
-    local name, key = ARGV[first + 1], KEYS[tonumber(ARGV[first + 2])]
+    local last = first + args[first]
+    local name, key = args[first + 1], KEYS[args[first + 2]]
     if guards[name] then
       guard_count = guard_count + 1
-      if skipping > 0 or not guards[name](key, unpack(ARGV, first + 3, last)) then
+      if skipping > 0 or not guards[name](key, unpack(args, first + 3, last)) then
         skipping = skipping + 1
         table.insert(reply, digits(guard_count))
       end
     elseif skipping > 0 then
       skipping = name == 'end' and skipping - 1 or skipping
     elseif effects[name] then
-      effects[name](key, unpack(ARGV, first + 3, last))
+      effects[name](key, unpack(args, first + 3, last))
     elseif name ~= 'end' then
-      redis.call(name, key, unpack(ARGV, first + 3, last))
+      redis.call(name, key, unpack(args, first + 3, last))
     end
     first = last + 1
   end
