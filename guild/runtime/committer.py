@@ -81,8 +81,9 @@ class Committer:
             return
         if change.instance:
             change.instance.uncommitted += 1
+        if not self.queue:
+            self._wanted.set()
         self.queue.append(change)
-        self._wanted.set()
 
     def commit(self, change: Change) -> asyncio.Future[list[str]]:
         """Queue a change, and tell when it and all before it are in Redis."""

@@ -62,7 +62,7 @@ class HandlerContext(WaitingContext):
         opening = SessionRecord(
             dialogue=dialogue.name,
             sides={"initiator": run.instance.address, "responder": str(peer)},
-            idle_ms=milliseconds(self.settings.dialogue_idle if idle is None else idle),
+            idle_ms=milliseconds(self._settings.dialogue_idle if idle is None else idle),
             user=self.user_id,
         )
         choose_edge(dialogue, opening, "initiator", 0, type(message))
@@ -161,7 +161,7 @@ class HandlerContext(WaitingContext):
         self, session: "_Session", entry: Entry, message: object, opening: SessionRecord | None
     ) -> None:
         tenure, journal, dialogue, role = self._run.tenure, self._journal, session.bound, session.role
-        key, (name, body) = tenure.keys.session(session.id), encode(message, self.settings)
+        key, (name, body) = tenure.keys.session(session.id), encode(message, self._settings)
         written, seen = b"", 0
         if opening is None:
             await tenure.committer.drain()

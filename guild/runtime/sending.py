@@ -53,6 +53,7 @@ class SendingContext(Context):
     def __init__(self, run: "Run") -> None:
         self._run = run
         self._head = run.head
+        self._settings = run.tenure.settings
         self._unrecorded: list[tuple[int, str, str, bytes, bool]] = []
         self.outbox: list[Effect] = []
         self.next_slot = self._queued_bytes = 0
@@ -98,7 +99,7 @@ class SendingContext(Context):
 
     @property
     def settings(self) -> Settings:
-        return self._run.tenure.settings
+        return self._settings
 
     def now(self) -> datetime:
         run = self._run
@@ -127,7 +128,7 @@ class SendingContext(Context):
         counter = self._run.journal or self
         slot = counter.next_slot
         counter.next_slot += 1
-        if slot >= (most := self._run.tenure.settings.max_sends):
+        if slot >= (most := self._settings.max_sends):
             raise LimitExceeded("max_sends", f"The handler made over {most} sends and waits. Split the work.")
         return slot
 
@@ -181,8 +182,9 @@ class SendingContext(Context):
 
     async def _address(self, to: AgentId | str, on_behalf_of: Deferred | None = None) -> AgentId:
         target, user = as_agent_id(to), on_behalf_of.user_id if on_behalf_of else self._head.get("user")
-        key = instance_key(await self._run.tenure.catalog.agent(target.type), target.key, user)
-        check_length(key, self.settings.max_key_length)
+        catalog = self._run.tenure.catalog
+        agent = catalog.directory.agents.get(target.type) or await catalog.agent(target.type)
+        key = check_length(instance_key(agent, target.key, user), self._settings.max_key_length)
         return target if key is target.key else AgentId(target.type, key)
 
     def _check_cycle(self, chain: list[str], target: AgentId) -> None:
@@ -206,14 +208,15 @@ class SendingContext(Context):
         detach: bool = False,
         on_behalf_of: Deferred | None = None,
     ) -> str:
-        name, body = encode(message, self.settings)
+        name, body = encode(message, self._settings)
         if timeout is not None and reply_to is None:
             raise InvalidValue("timeout= needs reply_to=, which is where the timeout would be reported.")
         delay_ms = 0 if delay is None else milliseconds(delay)
         timeout_ms = None if timeout is None else milliseconds(timeout)
         target = await self._address(to, on_behalf_of)
         answer_to = None if reply_to is None else await self._address(reply_to)
-        slot, new = await self._admit("send", f"{name} to {target}", body)
+        recipient = str(target)
+        slot, new = await self._admit("send", f"{name} to {recipient}", body)
         message_id = self._id_of(slot)
         if new:
             head = self._child(message_id, name)
@@ -233,7 +236,7 @@ class SendingContext(Context):
             def send(post: Post) -> None:
                 if timeout_ms is not None:
                     post.time_out_later(
-                        head["reply"], f"{target} to answer {name}", head, delay_ms + timeout_ms
+                        head["reply"], f"{recipient} to answer {name}", head, delay_ms + timeout_ms
                     )
                 post.deliver_after(target, head, body, delay_ms)
 
@@ -243,7 +246,7 @@ class SendingContext(Context):
     async def publish(
         self, topic: TopicId | str, message: object, *, on_behalf_of: Deferred | None = None
     ) -> str:
-        instance, settings = self._run.instance, self._run.tenure.settings
+        instance, settings = self._run.instance, self._settings
         name, body = encode(message, settings)
         topic_id = as_topic_id(topic)
         written = check_length(str(topic_id), settings.max_key_length)
@@ -263,7 +266,7 @@ class SendingContext(Context):
         run = self._run
         if not run.tenure.worker.spec.routes:
             return None
-        route = run.tenure.worker.router.match(run.instance.host.agent_id, *encode(message, self.settings))
+        route = run.tenure.worker.router.match(run.instance.host.agent_id, *encode(message, self._settings))
         if route is None:
             return None
         return AgentId.from_str(route.to) if route.to else TopicId.from_str(str(route.topic))
@@ -282,7 +285,7 @@ class SendingContext(Context):
     async def forward(self, to: AgentId | str, message: object = None) -> Forwarded:
         run, request = self._run, self._head
         name, body = (
-            (request["type"], run.delivery.body) if message is None else encode(message, self.settings)
+            (request["type"], run.delivery.body) if message is None else encode(message, self._settings)
         )
         target = await self._address(to)
         self._check_cycle(request.get("chain", []), target)
@@ -319,7 +322,7 @@ class SendingContext(Context):
     async def reply(self, deferred: Deferred, answer: object) -> None:
         if deferred.address:
             address: Reply = orjson.loads(deferred.address)
-            name, body = encode(answer, self.settings, answer=True)
+            name, body = encode(answer, self._settings, answer=True)
             check_answer(self._run.instance.host.blueprint, deferred.type, name)
             cause = new_head(deferred.message_id, name, deferred.user_id)
             cause["conv"], sender = deferred.conversation_id, self._run.instance.address

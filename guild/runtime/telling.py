@@ -26,7 +26,7 @@ class TellingContext(SendingContext):
         user = self._head.get("user") if user_id is None else check_user_id(user_id)
         if user is None:
             raise InvalidValue("This conversation has no user. Say which one is meant, with user_id=.")
-        return check_length(user, self.settings.max_key_length)
+        return check_length(user, self._settings.max_key_length)
 
     async def tell_user(
         self, message: str | UserChatResponse | SystemAlert, *, user_id: str | None = None
@@ -37,7 +37,7 @@ class TellingContext(SendingContext):
             )
         user = self._user(user_id)
         name, body = encode(
-            UserChatResponse(content=message) if isinstance(message, str) else message, self.settings
+            UserChatResponse(content=message) if isinstance(message, str) else message, self._settings
         )
         proxy = await self._run.tenure.catalog.proxy(user)
         slot, new = await self._admit("tell_user", f"{name} to {user}", body)
@@ -54,7 +54,7 @@ class TellingContext(SendingContext):
     ) -> None:
         if not isinstance(message, _SHOWN):
             raise InvalidMessage(f"show takes one of the user message types, not {type(message)}.")
-        user, (name, body) = self._user(None), encode(message, self.settings)
+        user, (name, body) = self._user(None), encode(message, self._settings)
         conversation = ends.conversation_id if ends else self._head["conv"]
         _, new = await self._admit("show", name, body)
         if new:
@@ -65,7 +65,7 @@ class TellingContext(SendingContext):
         run.check_alive()
         if text == "":
             return
-        body = check_size("The piece", check_text(text, "piece").encode(), self.settings)
+        body = check_size("The piece", check_text(text, "piece").encode(), self._settings)
         if "stream" not in self._head:
             return
         effects = [self._piece(CHUNK, body)]

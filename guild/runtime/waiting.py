@@ -148,7 +148,7 @@ class WaitingContext(TellingContext):
         timeout: Duration = ASK_TIMEOUT,
         on_agree: Callable[[], object] | None = None,
     ) -> Any:
-        (name, body), timeout_ms = encode(message, self.settings), milliseconds(timeout)
+        (name, body), timeout_ms = encode(message, self._settings), milliseconds(timeout)
         digest, target = digest_of(message), await self._address(to)
         chain = [*self._head.get("chain", ()), self._run.instance.address]
         self._check_cycle(chain, target)
@@ -176,7 +176,7 @@ class WaitingContext(TellingContext):
         timeout: Duration = ASK_TIMEOUT,
         quorum: int | None = None,
     ) -> Gathered[Any]:
-        encode(message, self.settings), milliseconds(timeout)  # A mistake here is not the targets'.
+        encode(message, self._settings), milliseconds(timeout)  # A mistake here is not the targets'.
         gathering.refuse_dialogue(targets := targets_or_protocol)
         if isinstance(targets, Protocol | str):
             asked = await self._speakers(targets, message)
@@ -235,7 +235,7 @@ class WaitingContext(TellingContext):
         try:
             result = fn(*args) if inspect.iscoroutinefunction(fn) else await _in_thread(fn, args)
             result = await result if inspect.isawaitable(result) else result
-            journal.settle(entry, *recorded.write_result(fn, result, self.settings))
+            journal.settle(entry, *recorded.write_result(fn, result, self._settings))
         except Exception as error:
             journal.settle(entry, recorded.RAISED, recorded.write_error(raised := error))
         finally:
@@ -327,7 +327,7 @@ class WaitingContext(TellingContext):
         timeout: Duration = QUESTION_TIMEOUT,
     ) -> Any:
         user, codec, timeout_ms = self._user(user_id), codec_for(expect), milliseconds(timeout)
-        check_size("The question", check_text(text, "question").encode(), self.settings)
+        check_size("The question", check_text(text, "question").encode(), self._settings)
         asked = text
         while True:
             entry, new = await self._recall("ask_user", user, digest_of(asked))
