@@ -70,8 +70,7 @@ class Host:
         """Read while the read-ahead is under half full, or while what fills it cannot be worked on.
 
         In the second case, messages for instances that already have some are remembered by position
-        only. That is how the keys behind a flooded one keep moving. While many slots are all taken,
-        those keys could not start either, and looking for them would mean reading everything twice.
+        only. That is how the keys behind a flooded one keep moving.
         """
         settings = self.tenure.settings
         room, room_bytes = self.room()
@@ -79,7 +78,6 @@ class Host:
             (room * 2 > settings.read_ahead and room_bytes * 2 > settings.read_ahead_bytes)
             or (
                 len(self.ready) + self.loading < (_ENOUGH_READY if room_bytes > 0 else 1)
-                and len(self.working) < max(self._concurrency, _ENOUGH_READY)
                 and len(self.tenure.committer.queue) * 2 < settings.read_ahead
                 and sum(partition.spilled for partition in self.partitions.values()) < _MOST_SPILLED
             )

@@ -6,8 +6,7 @@ import gc
 import pytest
 from pydantic import BaseModel
 
-from guild import Agent, Guild, event, rpc
-from guild.runtime.host import Host
+from guild import Agent, Busy, Guild, event, rpc
 from guild.runtime.mailbox import Delivery
 from tests.faults.scenes import PATIENCE
 from tests.support.guilds import spec_of
@@ -92,19 +91,28 @@ async def test_a_flooded_key_holds_up_no_other_and_most_of_its_messages_stay_in_
         assert await guild.state("servant/flooded") == {"done": flood, "out_of_order": 0}
 
 
-async def test_reading_stops_at_the_read_ahead_while_many_slots_are_all_taken(redis_url, servant):
-    keys = [f"busy/{n}" for n in range(200)]
-    spec = spec_of(busy=(servant, {"partitions": 1, "concurrency": len(keys)}), settings={"read_ahead": 2000})
+async def test_messages_behind_a_backlog_are_read_while_every_slot_is_taken(redis_url):
+    class Crowded(Agent):
+        @event
+        async def chore(self, message: Chore, ctx):
+            await asyncio.Event().wait()
+
+        @rpc(busy="reject")
+        async def ping(self, message: Ping, ctx) -> None:
+            pinged.set()
+            await asyncio.Event().wait()
+
+    pinged, keys = asyncio.Event(), [f"crowded/{n}" for n in range(200)]
+    options = {"partitions": 1, "concurrency": len(keys)}
+    spec = spec_of(crowded=(Crowded, options), settings={"read_ahead": 2000, "grace": 0.1})
     async with Guild.run(spec, redis_url) as guild:
+        first = asyncio.ensure_future(guild.ask(keys[0], Ping(), timeout=3600))
+        await asyncio.wait_for(pinged.wait(), PATIENCE)
         for number in range(20):
             await asyncio.gather(*(guild.send(key, Chore(number=number)) for key in keys))
-        (host,) = [each for each in gc.get_objects() if type(each) is Host and each.agent_id == "busy"]
-        await eventually(lambda: host.throttled and len(host.working) == len(keys))
-        assert host.partitions[0].spilled == 0
-
-        servant.hurry.set()
-        await guild.wait_idle(PATIENCE)
-        assert await asyncio.gather(*map(guild.state, keys)) == [{"done": 20, "out_of_order": 0}] * len(keys)
+        with pytest.raises(Busy):
+            await guild.ask(keys[0], Ping(), timeout=PATIENCE)
+        first.cancel()
 
 
 async def test_thousands_of_waiting_instances_hold_up_no_other_and_are_unloaded_when_done(
