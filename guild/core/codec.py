@@ -26,8 +26,7 @@ _PLAIN = frozenset(
 )
 _CONSTRAINTS = frozenset(
     "ge gt le lt multiple_of min_length max_length pattern tz_constraint now_op version "  # noqa: SIM905
-    "serialization_exclude serialization_exclude_if post_init custom_init "
-    "str_min_length str_max_length".split()
+    "serialization_exclude post_init custom_init str_min_length str_max_length".split()
 )
 _NESTING = ("model", "dataclass", "typed-dict", "list", "dict", "set", "frozenset", "tuple")
 _NEVER_FLOAT = (*_NESTING, "str", "int", "bool", "literal", "enum", "date", "datetime", "uuid")
@@ -90,9 +89,7 @@ class Codec:
             options["round_trip"] = True
         self._write: _Writer = partial(self.adapter.serializer.to_json, **options)
         self._write_checked: _Writer = partial(self._write, warnings="error")
-        self._by_class_alone = not (
-            self._picky or any("serialization" in node or _takes_extras(node) for node in nodes)
-        )
+        self._by_class_alone = not (self._picky or any(map(_writes_by_value, nodes)))
         self._writers: dict[tuple[type, ...], _Writer | None] = {}
         """The shapes that have passed. One has a writer if that vouches for every value of the shape."""
 
@@ -142,7 +139,7 @@ class Codec:
         cls, *fields = shape
         # The schema says nothing of another class's serializers.
         if cls is self._annotation and all(f in _WRITTEN_ALIKE or issubclass(f, StrEnum) for f in fields):
-            write = _write_fields if fields else plain_json
+            write = partial(_write_fields, [*value.__dict__]) if fields else plain_json
             with suppress(TypeError):
                 if (fields or cls is str) and write(value) == data:
                     return write
@@ -181,8 +178,11 @@ def plain_json(value: object) -> bytes:
     return b"%b" % orjson.dumps(value, vars, orjson.OPT_UTC_Z)
 
 
-def _write_fields(value: object) -> bytes:
-    return plain_json(value.__dict__)
+def _write_fields(names: list[str], value: object) -> bytes:
+    fields = value.__dict__
+    if [*fields] != names:
+        raise TypeError("The value lacks a field, and holds something else in its place.")
+    return plain_json(fields)
 
 
 def explain(error: ValidationError) -> str:
@@ -227,6 +227,10 @@ def _is_picky(node: dict[str, Any], tags: list[Any]) -> bool:
     return node["type"] not in _PLAIN or any(
         name in _CONSTRAINTS and value is not False for name, value in options
     )
+
+
+def _writes_by_value(node: dict[str, Any]) -> bool:
+    return "serialization" in node or "serialization_exclude_if" in node or _takes_extras(node)
 
 
 def _takes_extras(node: dict[str, Any]) -> bool:

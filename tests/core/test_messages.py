@@ -1,3 +1,4 @@
+import dataclasses
 import math
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -170,6 +171,31 @@ def test_a_cached_property_is_not_written():
     before = [encode(message, LIMITS)[1] for _ in range(2)]
     assert message.loud == "A"
     assert [encode(message, LIMITS)[1] for _ in range(2)] == before == [b'{"text":"a"}'] * 2
+
+
+@dataclass
+class Visitor:
+    name: str
+    note: str = dataclasses.field(init=False, default="none")
+
+    @cached_property
+    def token(self):
+        return "secret"
+
+
+def test_a_cached_property_does_not_stand_in_for_an_unset_field():
+    complete, other = Visitor("a"), Visitor("b")
+    complete.note = "set"
+    assert [encode(complete, LIMITS)[1] for _ in range(2)] == [b'{"name":"a","note":"set"}'] * 2
+    assert other.token == "secret"
+    assert encode(other, LIMITS)[1] == b'{"name":"b","note":"none"}'
+
+
+def test_a_required_field_may_exclude_itself():
+    class Tally(BaseModel):
+        count: int = Field(exclude_if=lambda count: count == 0)
+
+    assert [encode(Tally(count=n), LIMITS)[1] for n in (1, 1, 0)] == [b'{"count":1}', b'{"count":1}', b"{}"]
 
 
 class Wallet(BaseModel, frozen=True):
