@@ -56,6 +56,8 @@ class TellingContext(SendingContext):
             raise InvalidMessage(f"show takes one of the user message types, not {type(message)}.")
         user, (name, body) = self._user(None), encode(message, self._settings)
         conversation = ends.conversation_id if ends else self._head["conv"]
+        if not isinstance(conversation, str):
+            raise InvalidValue(f"{ends} names no conversation. Give ends= what ctx.defer() returned.")
         _, new = await self._admit("show", name, body)
         if new:
             self.outbox.append(lambda post: post.show(user, name, body, conversation, ends_turn=bool(ends)))

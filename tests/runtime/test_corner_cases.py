@@ -13,8 +13,10 @@ from guild import (
     Deferred,
     Guild,
     InvalidMessage,
+    InvalidValue,
     Route,
     Superseded,
+    UserChatResponse,
     UserProxyAgent,
     event,
     rpc,
@@ -279,3 +281,18 @@ async def test_a_retry_does_not_take_back_the_state_that_went_with_a_send(redis_
         await guild.wait_idle(timeout=10)
         assert await guild.state("customer") == {"total": 1}
         assert await guild.state("shop") == {"total": -1}
+
+
+async def test_ending_a_turn_that_names_no_conversation_is_refused(url):
+    class Screen(Agent):
+        @rpc
+        async def chat(self, message: ChatRequest, ctx: Context) -> str:
+            with pytest.raises(InvalidValue, match="names no conversation"):
+                await ctx.show(
+                    UserChatResponse(content="a"), ends=Deferred(message_id="a", conversation_id=None)
+                )
+            return "refused"
+
+    spec = spec_of(screen=Screen, proxy=(UserProxyAgent, {"properties": {"default_target": "screen"}}))
+    async with Guild.run(spec, url) as guild:
+        assert (await guild.user("alice").ask("hello")).text == "refused"

@@ -180,6 +180,7 @@ local function read_effects()
       args[i] = ARGV[taken]
     end
   end
+  assert(taken == #ARGV, 'An effect lacks a value. Nothing was written.')
   return args
 end
 
