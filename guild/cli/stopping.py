@@ -60,11 +60,12 @@ async def serve_until_signalled(work: Callable[[], Coroutine[Any, Any, None]], *
 
     def stop(_number: int, _frame: object) -> None:
         nonlocal signalled
+        # Before anything else, because the next signal can interrupt this very function.
+        again, signalled = signalled, True
         # systemd signals a supervisor and its children together, and the supervisor passes its own on.
-        if signalled and _supervised.is_set():
+        if again and _supervised.is_set():
             return
-        _exit_after(_LAST_SECONDS if signalled else patience + _LAST_SECONDS, FAILED)
-        signalled = True
+        _exit_after(_LAST_SECONDS if again else patience + _LAST_SECONDS, FAILED)
         if not task.done():
             loop.call_soon_threadsafe(task.cancel)
 

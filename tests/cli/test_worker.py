@@ -1,8 +1,11 @@
 import signal
+import subprocess
+import sys
 
 import pytest
 
 from guild import Guild
+from guild.cli.exits import FAILED
 from tests.cli.agents import Deposit, Hold
 from tests.support.processes import PATIENCE, run_guild
 from tests.support.waiting import eventually
@@ -50,3 +53,30 @@ async def test_a_second_signal_stops_at_once(bank, redis_url, processes, tmp_pat
         worker.signal(signal.SIGINT)
         worker.wait(timeout=30)
         assert await guild.state("account/held") is None
+
+
+SIGNALLED_WITHIN_THE_HANDLER = """
+import asyncio, signal, time
+from guild.cli import stopping
+
+exit_after = stopping._exit_after
+
+def interrupted(*args):
+    stopping._exit_after = exit_after
+    signal.raise_signal(signal.SIGINT)
+    exit_after(*args)
+
+async def block():
+    signal.raise_signal(signal.SIGTERM)
+    time.sleep(3600)
+
+stopping._exit_after, stopping._LAST_SECONDS = interrupted, 0.1
+asyncio.run(stopping.serve_until_signalled(block, patience=3600))
+"""
+
+
+def test_a_signal_that_interrupts_the_handler_of_the_first_counts_as_the_second():
+    result = subprocess.run(
+        [sys.executable, "-c", SIGNALLED_WITHIN_THE_HANDLER], capture_output=True, timeout=30
+    )
+    assert (result.returncode, result.stderr) == (FAILED, b"")
