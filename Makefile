@@ -77,7 +77,7 @@ chaos: .venv/.installed-dev server
 # To use your own: make test-servers SERVERS=/usr/bin/redis-server OTHER_PYTHON=/usr/bin/python3.13
 SERVERS := .tools/redis-7.0/bin/redis-server .tools/valkey/bin/valkey-server
 OTHER_PYTHON := .tools/python-3.13/bin/python
-TESTS := tests/runtime tests/streams tests/faults tests/broker/test_configs.py
+TESTS := tests/outbound tests/journal tests/handling tests/worker tests/client tests/api tests/streams tests/faults tests/broker/test_configs.py
 CONDA := micromamba
 FETCH = $(CONDA) create --yes --quiet --override-channels --channel conda-forge --prefix $(abspath $(@D)/..)
 

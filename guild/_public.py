@@ -1,8 +1,14 @@
 """Every name that can be imported from `guild`."""
 
+from guild.api.blocking import BlockingGuild
+from guild.api.guild import Guild
 from guild.builtin.llm import LLMAgent
 from guild.builtin.llm_props import LLMAgentProps
 from guild.builtin.user_proxy import UserProxyAgent
+from guild.client.dead_letters import DeadLetter
+from guild.client.requests import AnswerStream
+from guild.client.topics import TopicEvent
+from guild.client.users import User
 from guild.core.agent import Agent, AgentMetadata, BaseAgent, BaseAgentProps, RoutedAgent
 from guild.core.context import Context
 from guild.core.dialogues import BoundDialogue, Dialogue, DialogueExpired, Edge, Node
@@ -64,12 +70,6 @@ from guild.core.users import (
     UserMessage,
     UserProxyAgentProps,
 )
-from guild.runtime.blocking import BlockingGuild
-from guild.runtime.client import Guild
-from guild.runtime.dead_letters import DeadLetter
-from guild.runtime.requests import AnswerStream
-from guild.runtime.topics import TopicEvent
-from guild.runtime.users import User
 from guild.spec.builders import AgentBuilder, GuildBuilder
 from guild.spec.models import AgentSpec, GuildSpec, Route
 from guild.spec.problems import SpecError

@@ -96,5 +96,5 @@ def test_using_the_library_loads_nothing_that_is_optional():
         "opentelemetry",
         "prometheus_client",
     }
-    assert "guild.runtime.client" in loaded
+    assert "guild.api.guild" in loaded
     assert optional.isdisjoint(loaded)

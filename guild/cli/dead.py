@@ -13,9 +13,9 @@ from guild.cli.options import GuildArgument, JsonOption, UrlOption
 from guild.core.errors import InvalidValue
 
 if TYPE_CHECKING:
-    from guild.runtime.admin.letters import Tally
-    from guild.runtime.client import Guild
-    from guild.runtime.dead_letters import DeadLetter
+    from guild.admin.letters import Tally
+    from guild.api.guild import Guild
+    from guild.client.dead_letters import DeadLetter
 
 _Ids = Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="As `guild dead` lists them.")]
 _All = Annotated[bool, typer.Option("--all", help="Every one, or every one that --agent and --reason match.")]
@@ -55,10 +55,10 @@ def list_letters(
     as_json: JsonOption = False,
 ) -> None:
     """List dead letters, oldest first."""
+    from guild.admin import Admin
+    from guild.admin.letters import as_data
     from guild.cli.reports import layout
     from guild.cli.reports.letters import list_report
-    from guild.runtime.admin import Admin
-    from guild.runtime.admin.letters import as_data
 
     async def call(guild: "Guild") -> list["DeadLetter"]:
         letters: list[DeadLetter] = []
@@ -86,10 +86,10 @@ def show(
     as_json: JsonOption = False,
 ) -> None:
     """Show one dead letter, with its message and its whole error."""
+    from guild.admin import Admin
+    from guild.admin.letters import as_data
     from guild.cli.reports import layout
     from guild.cli.reports.letters import letter_report
-    from guild.runtime.admin import Admin
-    from guild.runtime.admin.letters import as_data
 
     letter = as_operator(source, url, lambda guild: Admin(guild).dead_letter(letter_id))
     if as_json:
@@ -109,7 +109,7 @@ def retry(
     as_json: JsonOption = False,
 ) -> None:
     """Put dead letters back at the end of their inboxes."""
-    from guild.runtime.admin import Admin
+    from guild.admin import Admin
 
     chosen = _choose(source, url, ids, everything, agent, reason)
     _report("Retried", as_operator(source, url, lambda guild: Admin(guild).retry_dead(chosen)), as_json)
@@ -127,8 +127,8 @@ def discard(
     as_json: JsonOption = False,
 ) -> None:
     """Delete dead letters for good."""
+    from guild.admin import Admin
     from guild.cli.reports.layout import counted
-    from guild.runtime.admin import Admin
 
     chosen = _choose(source, url, ids, everything, agent, reason)
     if everything and chosen and not yes and sys.stdin.isatty():
@@ -144,7 +144,7 @@ def _choose(
     agent: str | None,
     reason: str | None,
 ) -> list[str]:
-    from guild.runtime.admin import Admin
+    from guild.admin import Admin
 
     if bool(ids) == everything or (ids and (agent or reason)):
         raise InvalidValue(

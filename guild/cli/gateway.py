@@ -70,9 +70,9 @@ async def _serve(
 ) -> None:
     from pydantic import ValidationError
 
+    from guild.client.locator import read_source
     from guild.core.codec import explain
-    from guild.runtime.places import read_source
-    from guild.runtime.telemetry.switch import trace_as_configured
+    from guild.telemetry.switch import trace_as_configured
 
     with _gateway_extra():
         from guild.gateway import Limits, create_app, server

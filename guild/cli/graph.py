@@ -12,8 +12,8 @@ from guild.cli.options import JsonOption, UrlOption
 from guild.core.errors import InvalidValue, NotFound, did_you_mean
 
 if TYPE_CHECKING:
+    from guild.api.guild import Guild
     from guild.core.dialogues import BoundDialogue, Dialogue
-    from guild.runtime.client import Guild
     from guild.spec.drawing import Drawing
 
 
@@ -35,7 +35,7 @@ def graph(
     json: JsonOption = False,
 ) -> None:
     """Draw a guild or a dialogue as Mermaid."""
-    from guild.runtime.places import read_source
+    from guild.client.locator import read_source
     from guild.spec.drawing import draw_dialogue
     from guild.spec.mermaid import to_mermaid
 
@@ -56,7 +56,7 @@ def graph(
 
 
 def _draw_file(file: str) -> "Drawing":
-    from guild.runtime.declarations import Hosting, describe
+    from guild.outbound.declarations import Hosting, describe
     from guild.spec.drawing import draw_guild
     from guild.spec.files import load_spec
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeVar
 from guild.cli import loop
 
 if TYPE_CHECKING:
-    from guild.runtime.client import Guild
+    from guild.api.guild import Guild
 
 T = TypeVar("T")
 
@@ -22,8 +22,8 @@ def as_operator(
 
     Only a guild of which Redis has no agents at all gets the file's, unless `declare_if_new` is off.
     """
-    from guild.runtime.client import Guild
-    from guild.runtime.places import read_source
+    from guild.api.guild import Guild
+    from guild.client.locator import read_source
 
     async def connected() -> T:
         named = read_source(source, hosting=False)

@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from guild.runtime.client import Guild
-    from guild.runtime.connection import Connection
-    from guild.runtime.worker import Worker
+    from guild.api.guild import Guild
+    from guild.client.connection import Connection
+    from guild.worker.worker import Worker
 
 
 def connection_of(guild: "Guild") -> "Connection":

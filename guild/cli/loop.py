@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from guild.cli import logs
 
 if TYPE_CHECKING:
-    from guild.runtime.client import Guild
+    from guild.api.guild import Guild
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ def run(work: Coroutine[Any, Any, T], *, log_level: str = "warning") -> T:
 
 def as_client(source: str, url: str | None, call: Callable[["Guild"], Awaitable[T]]) -> T:
     """Connect to the guild with this file or id for the length of one call."""
-    from guild.runtime.client import Guild
+    from guild.api.guild import Guild
 
     async def connected() -> T:
         async with Guild.connect(source, url) as guild:

@@ -12,13 +12,13 @@ from guild.cli.watching import ConversationArgument
 from guild.core.errors import GuildError, InvalidValue, NotFound
 
 if TYPE_CHECKING:
-    from guild.runtime.client import Guild
+    from guild.api.guild import Guild
 
 
 def cancel(source: GuildArgument, conversation: ConversationArgument, url: UrlOption = None) -> None:
     """Stop a conversation's running, waiting, queued and delayed work."""
+    from guild.admin import Admin
     from guild.cli.reports.layout import counted
-    from guild.runtime.admin import Admin
 
     async def call(guild: "Guild") -> str:
         # Its messages may be where a trace does not look, so it is cancelled even if none is found.
@@ -59,9 +59,9 @@ def remove(
 
 def doctor(source: GuildArgument, url: UrlOption = None, as_json: JsonOption = False) -> None:
     """Check the server's version, persistence, eviction and rights. Exits with 1 if a check fails."""
+    from guild.admin.doctor import examine
     from guild.cli.reports import layout
     from guild.cli.reports.findings import findings_report
-    from guild.runtime.admin.doctor import examine
 
     findings = loop.run(examine(source, url))
     if as_json:

@@ -11,9 +11,9 @@ from guild.cli.options import GuildArgument, JsonOption, UrlOption, as_typed
 from guild.core.errors import InvalidValue, did_you_mean
 
 if TYPE_CHECKING:
+    from guild.api.guild import Guild
     from guild.core.messages import RawMessage
     from guild.core.outcomes import Receipt
-    from guild.runtime.client import Guild
 
 _Agent = Annotated[
     str, typer.Argument(metavar="AGENT", callback=as_typed, help="An instance, as agent or agent/key.")

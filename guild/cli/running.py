@@ -15,7 +15,7 @@ from guild.cli.servers import MEMORY, holding_server
 from guild.core.errors import InvalidValue
 
 if TYPE_CHECKING:
-    from guild.runtime.supervisor import Child
+    from guild.worker.supervisor import Child
 
 _ProbeHostOption = Annotated[
     str,
@@ -50,9 +50,9 @@ async def _work(
 ) -> None:
     import asyncio
 
-    from guild.runtime.client import Guild
-    from guild.runtime.telemetry.switch import trace_as_configured
+    from guild.api.guild import Guild
     from guild.spec.files import load_spec
+    from guild.telemetry.switch import trace_as_configured
 
     spec = load_spec(file)
     trace_as_configured(spec.id)
@@ -61,7 +61,7 @@ async def _work(
     async def serve() -> None:
         async with AsyncExitStack() as exits:
             if probe_port:
-                from guild.runtime.telemetry.probes import serving_probes
+                from guild.telemetry.probes import serving_probes
 
                 await exits.enter_async_context(serving_probes(guild, probe_host, probe_port))
             await exits.enter_async_context(holding_server(spec, url, memory_will_do=False))
@@ -103,7 +103,7 @@ def run(
 def _children(
     file: str, workers: int, http: int | None, probe_host: str, probe_port: int | None
 ) -> list["Child"]:
-    from guild.runtime.supervisor import Child
+    from guild.worker.supervisor import Child
 
     if probe_port and (probe_port + workers > 65536 or http in range(probe_port, probe_port + workers)):
         raise InvalidValue(
@@ -127,11 +127,11 @@ def _command(*arguments: str) -> list[str]:
 
 
 async def _supervise(file: str, given_url: str | None, children: list["Child"], *, reload: bool) -> None:
+    from guild.api.guild import Guild
     from guild.cli.reloading import valid_changes
     from guild.core.log import get_logger
-    from guild.runtime.client import Guild
-    from guild.runtime.supervisor import Supervisor
     from guild.spec.files import load_spec
+    from guild.worker.supervisor import Supervisor
 
     spec = load_spec(file)
     log, alone = get_logger(guild=spec.id), len(children) == 1

@@ -17,10 +17,10 @@ async def holding_server(
     guild: "GuildSpec | str", url: str | None, *, memory_will_do: bool
 ) -> AsyncIterator[str | None]:
     """Yields the URL to use: `url`, or `MEMORY`. A private server stays up for the whole block."""
-    from guild.runtime.places import Place
+    from guild.client.locator import Locator
     from guild.streams.private import NoServer
 
-    place = Place(guild, url)
+    place = Locator(guild, url)
     try:
         try:
             if (await place.enter(memory_will_do=False)).kind == "memory":

@@ -9,8 +9,8 @@ from guild.cli.exits import FAILED
 from guild.cli.options import GuildArgument, JsonOption, UrlOption, UserOption, as_typed
 
 if TYPE_CHECKING:
+    from guild.client.users import User
     from guild.core.users import UserEvent
-    from guild.runtime.users import User
 
 _Target = Annotated[
     str | None, typer.Option("--target", metavar="AGENT", help="A user-facing agent to talk to.")

@@ -13,8 +13,8 @@ from guild.core.errors import InvalidValue, Unavailable, did_you_mean
 if TYPE_CHECKING:
     from collections.abc import Awaitable, Callable
 
-    from guild.runtime.admin.status import Status
-    from guild.runtime.client import Guild
+    from guild.admin.status import Status
+    from guild.api.guild import Guild
 
 _WATCH_SECONDS = 1.0
 
@@ -40,10 +40,10 @@ def status(
     as_json: JsonOption = False,
 ) -> None:
     """Show the workers, each agent's backlog, and what is stuck and why."""
+    from guild.admin import Admin
     from guild.cli.reports import layout
     from guild.cli.reports.status import status_report
     from guild.core.durations import seconds
-    from guild.runtime.admin import Admin
 
     if watch and check:
         raise InvalidValue("--watch never ends, so --check could give no exit code. Use one of them.")
@@ -118,10 +118,10 @@ def tail(
     as_json: JsonOption = False,
 ) -> None:
     """Follow messages as they are handled. --agent, --type and --outcome can be repeated."""
+    from guild.admin import Admin
+    from guild.admin.traffic import FAILURES, OUTCOMES, Filter, Handled, Missed
     from guild.cli.reports import layout
     from guild.cli.reports.traffic import TailLines
-    from guild.runtime.admin import Admin
-    from guild.runtime.admin.traffic import FAILURES, OUTCOMES, Filter, Handled, Missed
 
     for outcome in outcomes or ():
         if outcome not in OUTCOMES:
@@ -162,9 +162,9 @@ def trace(
     as_json: JsonOption = False,
 ) -> None:
     """Draw what caused what in a conversation, with times, attempts and errors."""
+    from guild.admin import Admin
     from guild.cli.reports import layout
     from guild.cli.reports.traffic import trace_report
-    from guild.runtime.admin import Admin
 
     found = as_operator(source, url, lambda guild: Admin(guild).trace(conversation))
     if as_json:

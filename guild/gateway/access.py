@@ -3,11 +3,11 @@
 import asyncio
 from contextlib import AsyncExitStack
 
+from guild.api.guild import Guild
 from guild.core.directory import Directory
 from guild.core.errors import GuildError
 from guild.core.log import get_logger
 from guild.gateway.problems import unavailable
-from guild.runtime.client import Guild
 
 
 class Access:

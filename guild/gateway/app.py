@@ -10,6 +10,8 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.staticfiles import StaticFiles
 
+from guild.api.guild import Guild
+from guild.client.locator import GuildSource
 from guild.core.errors import GuildError, InvalidValue
 from guild.gateway import console, metrics, pages, rest, websocket
 from guild.gateway.access import Access
@@ -18,8 +20,6 @@ from guild.gateway.identity import Identify, choose_sign_in
 from guild.gateway.limits import Limits, Rates, Sockets
 from guild.gateway.problems import answer_error
 from guild.gateway.visits import Gateway
-from guild.runtime.client import Guild
-from guild.runtime.places import GuildSource
 
 # A router that shows more than one user's data takes `dependencies=[Depends(require_operator)]`.
 _ROUTERS = (pages.router, rest.router, websocket.router, console.router, metrics.router)

@@ -7,11 +7,11 @@ from fastapi import APIRouter, Depends
 from fastapi.responses import FileResponse, Response
 from pydantic_core import to_json
 
+from guild.admin import Admin
+from guild.admin.letters import as_data
+from guild.api.guild import Guild
 from guild.gateway.pages import STATIC
 from guild.gateway.visits import ThisGateway, require_operator
-from guild.runtime.admin import Admin
-from guild.runtime.admin.letters import as_data
-from guild.runtime.client import Guild
 
 _FLOW_ROWS, _TRAFFIC_ROWS, _DEAD_LETTERS = 500, 12, 20
 

@@ -10,13 +10,13 @@ from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from guild.client.log_reader import LogReader
 from guild.core.errors import GuildError
 from guild.core.users import UserEvent
 from guild.gateway.identity import unauthorized
 from guild.gateway.problems import Problem, problem_for
 from guild.gateway.shapes import Frame, event_frame, ready_frame
 from guild.gateway.visits import Visit
-from guild.runtime.tails import Tail
 
 Write = Callable[[Frame], Awaitable[None]]
 
@@ -28,7 +28,7 @@ class ClientGone(GuildError):
 @dataclass(frozen=True, slots=True)
 class Feed:
     visit: Visit
-    events: Tail[UserEvent]
+    events: LogReader[UserEvent]
     ready: Frame
 
     async def pour(self, write: Write) -> Problem:

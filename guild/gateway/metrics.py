@@ -3,10 +3,10 @@
 from fastapi import APIRouter, Depends
 from fastapi.responses import Response
 
+from guild.admin import Admin
 from guild.gateway.problems import Rejected
 from guild.gateway.visits import ThisGateway, require_operator
-from guild.runtime.admin import Admin
-from guild.runtime.telemetry.switch import INSTALL_EXTRA
+from guild.telemetry.switch import INSTALL_EXTRA
 
 router = APIRouter(include_in_schema=False, dependencies=[Depends(require_operator)])
 
@@ -14,7 +14,7 @@ router = APIRouter(include_in_schema=False, dependencies=[Depends(require_operat
 @router.get("/metrics")
 async def scrape(gateway: ThisGateway) -> Response:
     try:
-        from guild.runtime.telemetry import metrics
+        from guild.telemetry import metrics
     except ModuleNotFoundError as error:
         raise Rejected(501, "not_installed", f"Metrics need {error.name}. {INSTALL_EXTRA}") from None
     await gateway.access.reach()

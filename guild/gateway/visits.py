@@ -8,6 +8,7 @@ from typing import Annotated
 from fastapi import Depends
 from starlette.requests import HTTPConnection
 
+from guild.client.users import User
 from guild.core.directory import Directory
 from guild.core.errors import InvalidValue
 from guild.gateway.access import Access
@@ -15,7 +16,6 @@ from guild.gateway.identity import Identity, SignIn, unauthorized
 from guild.gateway.limits import Limits, Rates, Sockets
 from guild.gateway.problems import Rejected
 from guild.gateway.shapes import Accepted, Chat, Reply
-from guild.runtime.users import User
 
 
 @dataclass(slots=True)

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from time import monotonic
 from typing import Any, Self, TypeVar
 
+from guild.api.guild import Guild
+from guild.client.dead_letters import DeadLetter
+from guild.client.locator import GuildSource, read_source
 from guild.core.durations import Duration, milliseconds, seconds
 from guild.core.errors import AskTimeout, DefinitionError
 from guild.core.ids import AgentId, TopicId
 from guild.core.messages import RawMessage, decode, is_message_class, wire_name
-from guild.runtime.client import Guild
-from guild.runtime.dead_letters import DeadLetter
-from guild.runtime.places import GuildSource, read_source
 from guild.spec.models import GuildSpec
 from guild.testing.casting import Fake, adapted, class_and_factory, own_code
 from guild.testing.stillness import next_event
@@ -125,7 +125,7 @@ class GuildUnderTest(Guild):
         return letters
 
     async def _skip(self, step_ms: int) -> None:
-        await self._connection.sender.submit(lambda post: post.advance_clock(step_ms))
+        await self._connection.writer.submit(lambda batch: batch.advance_clock(step_ms))
         self._skew_ms += step_ms
 
     async def _still(self, patience: float) -> tuple[int, float]:

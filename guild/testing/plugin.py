@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from guild.runtime.places import GuildSource
+    from guild.client.locator import GuildSource
     from guild.testing.harness import GuildUnderTest
 
 _GUILDS = pytest.StashKey[list["GuildUnderTest"]]()

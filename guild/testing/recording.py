@@ -8,7 +8,7 @@ from typing import NamedTuple
 import orjson
 
 from guild.core.envelope import Head
-from guild.runtime.post import Post
+from guild.outbound.batch import Batch
 from guild.streams.effects import Value
 
 
@@ -19,7 +19,7 @@ class Sent(NamedTuple):
     body: bytes
 
 
-class RecordingPost(Post):
+class RecordingBatch(Batch):
     _open_guards: frozenset[str] = frozenset()
 
     def applied(self, failed_guards: list[str]) -> list[Sent]:

@@ -7,8 +7,8 @@ import asyncio
 
 from guild.core.errors import Refused
 from guild.core.messages import encode
-from guild.runtime.context import HandlerContext
-from guild.runtime.run import Run
+from guild.handling.context import HandlerContext
+from guild.handling.run import Run
 from guild.testing.verdict import CheckFailed
 
 _SHOWN = 600
@@ -63,7 +63,7 @@ async def _crash(run: Run, ctx: HandlerContext) -> None:
             if field[0] in "os" and f"e{field[1:]}" not in unsaved
             for part in (field, value)
         ]
-        effects.append(lambda post: post.put(journal.key, *results))
+        effects.append(lambda batch: batch.put(journal.key, *results))
     run.tenure.committer.add(run.change(effects))
     await run.instance.actor.close(run.tenure.log)  # A crash loses the object, and all but its state.
     run.interrupt("abandoned")

@@ -7,9 +7,9 @@ that waits or in the pause before a retry.
 import math
 from typing import NamedTuple
 
-from guild.runtime.connection import Connection
-from guild.runtime.mailbox import Delivery
-from guild.runtime.tenure import Tenure
+from guild.client.connection import Connection
+from guild.handling.mailbox import Delivery
+from guild.worker.tenure import Tenure
 
 
 class _HeldUp(NamedTuple):

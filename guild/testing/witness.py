@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Container
 from typing import Any
 
 from guild.core.errors import DialogueClosed, HandlerTimeout, Refused, StaleMove
-from guild.runtime.context import HandlerContext
-from guild.runtime.observer import Observer
-from guild.runtime.post import Post
-from guild.runtime.run import Run
-from guild.testing.recording import RecordingPost, Sent
+from guild.handling.context import HandlerContext
+from guild.handling.observer import Observer
+from guild.handling.run import Run
+from guild.outbound.batch import Batch
+from guild.testing.recording import RecordingBatch, Sent
 from guild.testing.replaying import Replayer
 from guild.testing.verdict import CheckFailed, Verdict
 
@@ -19,7 +19,7 @@ _ORDINARY = (Refused, DialogueClosed, StaleMove)
 
 
 class Witness(Observer):
-    post_class = RecordingPost
+    batch_class = RecordingBatch
 
     def __init__(self, verdict: Verdict, may_raise: Errors, replayed: Container[str]) -> None:
         """`replayed` has the ids of the agents whose handlers run twice."""
@@ -35,9 +35,9 @@ class Witness(Observer):
     def begin(self, run: Run, ctx: HandlerContext) -> None:
         self._contexts[run] = ctx
 
-    def committed(self, post: Post, failed_guards: list[str]) -> None:
-        assert isinstance(post, RecordingPost)
-        self.sent += post.applied(failed_guards)
+    def committed(self, batch: Batch, failed_guards: list[str]) -> None:
+        assert isinstance(batch, RecordingBatch)
+        self.sent += batch.applied(failed_guards)
 
     async def watch(self, run: Run, handler: Awaitable[Any]) -> Any:
         __tracebackhide__ = True

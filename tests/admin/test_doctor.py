@@ -1,7 +1,7 @@
 import pytest
 
 from guild import Guild
-from guild.runtime.admin.doctor import examine
+from guild.admin.doctor import examine
 from tests.admin import shop
 from tests.support.servers import RedisServer
 

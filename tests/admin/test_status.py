@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 
 from guild import Agent, Context, Guild, NotFound, event
-from guild.runtime.admin import Admin, status, unfinished
+from guild.admin import Admin, status, unfinished
 from tests.admin import shop
 from tests.admin.shop import PATIENT, Charge, Note, Order
 from tests.support.guilds import spec_of

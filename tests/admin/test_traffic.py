@@ -4,9 +4,9 @@ from datetime import UTC, datetime
 import pytest
 
 from guild import Guild, NotFound
-from guild.runtime.admin import Admin, traffic
-from guild.runtime.admin.trace import Span, in_tree_order
-from guild.runtime.admin.traffic import FAILURES, Filter, Missed
+from guild.admin import Admin, traffic
+from guild.admin.trace import Span, in_tree_order
+from guild.admin.traffic import FAILURES, Filter, Missed
 from tests.admin import shop
 from tests.admin.shop import PATIENT, Charge, Note, Order
 from tests.support.waiting import eventually

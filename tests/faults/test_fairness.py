@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel
 
 from guild import Agent, Busy, Guild, event, rpc
-from guild.runtime.mailbox import Delivery
+from guild.handling.mailbox import Delivery
 from tests.faults.scenes import PATIENCE
 from tests.support.guilds import spec_of
 from tests.support.waiting import eventually

@@ -5,8 +5,8 @@ import asyncio
 from pydantic import BaseModel
 
 from guild import Agent, ChatRequest, Context, Guild, Refused, UserProxyAgent, event, every, rpc
-from guild.runtime.admin import Admin
-from tests.runtime.puppets import Puppet, haggle, play
+from guild.admin import Admin
+from tests.handling.puppets import Puppet, haggle, play
 from tests.support.guilds import spec_of
 from tests.support.waiting import eventually
 

@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from guild import Guild
 from guild.cli.running import _children
 from guild.core.errors import InvalidValue
-from guild.runtime.telemetry.probes import serving_probes
+from guild.telemetry.probes import serving_probes
 from tests.cli.agents import Account, Deposit, Hold
 from tests.support.gateways import bearer, serving
 from tests.support.guilds import spec_of

@@ -193,7 +193,7 @@ def test_nothing_is_imported_when_telemetry_is_off(redis_url):
     script = f"""
 import asyncio, sys
 from guild import Guild
-from guild.runtime.telemetry.switch import trace_as_configured
+from guild.telemetry.switch import trace_as_configured
 from tests.cli.agents import Account, Withdraw
 from tests.support.guilds import spec_of
 

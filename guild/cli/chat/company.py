@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
+from guild.api.guild import Guild
 from guild.cli import output
 from guild.cli.servers import MEMORY, holding_server
+from guild.client.locator import read_source
 from guild.core.errors import AskTimeout, NotFound, Unavailable
-from guild.runtime.client import Guild
-from guild.runtime.places import read_source
 
 _LOOK_EVERY = 1.0
 _SETTLING = 2.0

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from guild.api.guild import Guild
 from guild.cli.chat.company import settle
 from guild.cli.chat.forms import Form
 from guild.cli.chat.keyboards import keyboard
@@ -18,7 +19,6 @@ from guild.cli.exits import INTERRUPTED
 from guild.core.errors import GuildError, InvalidValue, QuestionClosed
 from guild.core.outcomes import Chunk, Reset
 from guild.core.users import Question, SystemAlert, UserChatResponse, UserEvent
-from guild.runtime.client import Guild
 
 _LAST_WORDS = 0.2
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from rich.text import Text
 
+from guild.admin.doctor import Finding
 from guild.cli.reports.layout import Report, badge, hanging, line
-from guild.runtime.admin.doctor import Finding
 
 _LEVEL_WIDTH, _CHECK_WIDTH = 9, 13
 

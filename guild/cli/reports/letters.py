@@ -8,7 +8,7 @@ from rich.text import Text
 
 from guild.cli import output
 from guild.cli.reports.layout import BLANK, Report, clock, hanging, line
-from guild.runtime.dead_letters import DeadLetter
+from guild.client.dead_letters import DeadLetter
 
 _LABEL_WIDTH = 14
 

@@ -5,6 +5,8 @@ from datetime import datetime
 
 from rich.text import Text
 
+from guild.admin.status import AgentStatus, Status, WorkerStatus
+from guild.admin.stuck import Stuck
 from guild.cli.reports.layout import (
     BLANK,
     Report,
@@ -17,8 +19,6 @@ from guild.cli.reports.layout import (
     table,
     timing,
 )
-from guild.runtime.admin.status import AgentStatus, Status, WorkerStatus
-from guild.runtime.admin.stuck import Stuck
 
 _NUMBERS = ("WORKERS", "BACKLOG", "WAITING", "OLDEST", "RATE/S", "HANDLED", "FAILURES", "DEAD")
 _KIND_WIDTH = 10

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
+from guild.admin.trace import Span, Trace
+from guild.admin.traffic import Handled, Missed
 from guild.cli.reports.layout import (
     BLANK,
     Report,
@@ -16,8 +18,6 @@ from guild.cli.reports.layout import (
     line,
     timing,
 )
-from guild.runtime.admin.trace import Span, Trace
-from guild.runtime.admin.traffic import Handled, Missed
 
 _WIDEST_COLUMN = 32
 _DEEPEST = 12

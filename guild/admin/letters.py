@@ -1,0 +1,67 @@
+"""Dead letters, for an operator who may have a great many."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from guild.admin.samples import sample_stream
+from guild.client.connection import Connection
+from guild.client.dead_letters import DeadLetter, read_dead_letter
+from guild.core.errors import InvalidMessage, NotFound
+from guild.core.settings import MIB
+from guild.streams.broker import entry_order
+
+_NEWEST = 1000
+_AT_ONCE = 200
+
+
+@dataclass(slots=True)
+class Tally:
+    done: list[str] = field(default_factory=list)
+    errors: dict[str, str] = field(default_factory=dict)
+    """Why not, by the id of each dead letter that is as it was."""
+
+
+async def newest_letters(connection: Connection, most: int = _NEWEST) -> list[DeadLetter]:
+    """Newest first. Fewer than `most` if they are large."""
+    entries = await sample_stream(
+        connection.broker, connection.keys.dead, most, newest_first=True, most_bytes=4 * MIB
+    )
+    return [read_dead_letter(entry) for entry in entries]
+
+
+async def matching(
+    connection: Connection, agent: str | None, reason: str | None
+) -> AsyncIterator[DeadLetter]:
+    """Oldest first, and none that is newer than this call: one that is retried may die again at once."""
+    broker, stream = connection.broker, connection.keys.dead
+    if last := await broker.last_entry(stream):
+        async for entry in broker.entries(stream):
+            if entry_order(entry[0]) > entry_order(last[0]):
+                return
+            letter = read_dead_letter(entry)
+            if agent in (None, letter.agent.type, str(letter.agent)) and reason in (None, letter.reason):
+                yield letter
+
+
+async def apply_to_each(action: Callable[[str], Awaitable[None]], ids: Iterable[str]) -> Tally:
+    """In order. A dead letter that is gone or cannot be read does not stop the others."""
+    tally, distinct = Tally(), list(dict.fromkeys(ids))
+
+    async def apply(letter_id: str) -> None:
+        try:
+            await action(letter_id)
+        except (NotFound, InvalidMessage) as error:
+            tally.errors[letter_id] = str(error)
+        else:
+            tally.done.append(letter_id)
+
+    for start in range(0, len(distinct), _AT_ONCE):
+        await asyncio.gather(*map(apply, distinct[start : start + _AT_ONCE]))
+    return tally
+
+
+def as_data(letter: DeadLetter) -> dict[str, Any]:
+    """With its instance written `type/key`, as in every other result."""
+    return {each.name: getattr(letter, each.name) for each in fields(letter)} | {"agent": str(letter.agent)}

@@ -1,0 +1,171 @@
+"""How a guild is doing. The cost does not grow with its backlog."""
+
+import asyncio
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import get_args
+
+from guild.admin import stuck
+from guild.admin.letters import newest_letters
+from guild.admin.samples import guild_time
+from guild.admin.stuck import Stuck
+from guild.admin.traffic import FAILURES, rates
+from guild.admin.unfinished import MOST_RECORDS, Inbox, Unfinished, busy_inboxes, waiting_handlers
+from guild.client.connection import Connection
+from guild.core.directory import WorkerInfo
+from guild.streams.broker import as_dict, entry_order
+
+_FRONT = 32
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStatus:
+    id: str
+    host: str
+    pid: int
+    revision: int
+    agents: tuple[str, ...]
+    partitions: int
+    """How many it holds the lease of."""
+
+
+@dataclass(frozen=True, slots=True)
+class AgentStatus:
+    id: str
+    workers: int
+    backlog: int
+    """Unfinished messages: queued, running, retrying and waiting."""
+    waiting: int
+    retrying: int
+    oldest_at: datetime | None
+    senders: list[str]
+    """The agents that sent the oldest part of its backlog."""
+    rate: float
+    """Messages finished per second, lately."""
+    handled: int
+    """Messages ever finished, however that was."""
+    failures: int
+    """Attempts that ever went wrong."""
+    dead_letters: int
+    """Those that are kept now."""
+    outcomes: dict[str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    guild: str
+    name: str
+    at: datetime
+    """On Redis's clock, like every other time here."""
+    healthy: bool
+    """Nothing is stuck, besides handlers that wait."""
+    workers: list[WorkerStatus]
+    agents: list[AgentStatus]
+    stuck: list[Stuck]
+    """The most pressing kind first, and within a kind the oldest."""
+    more_stuck: int
+    """Retrying and waiting messages that `stuck` leaves out."""
+    waiting: int
+    dead_letters: int
+    expired_dead_letters: int
+    sampled: bool
+    """There were too many to read, so an agent's `waiting`, `retrying` or `dead_letters` may be too low."""
+
+
+async def read_status(connection: Connection, guild_id: str, *, most: int, slow_after: float) -> Status:
+    broker, keys, directory = connection.broker, connection.keys, connection.catalog.directory
+    now, skew_ms = await guild_time(broker)
+    inboxes = await busy_inboxes(connection, skew_ms)
+    fronts = await asyncio.gather(*(inbox.peek(_FRONT) for inbox in inboxes))
+    (described, leases), counts, rate, letters = await asyncio.gather(
+        broker.roster(), _counts(connection), rates(connection, now), newest_letters(connection)
+    )
+    waiting_total, dead_total, waiting = await asyncio.gather(
+        broker.call("HLEN", keys.waiting), broker.call("XLEN", keys.dead), waiting_handlers(connection)
+    )
+    retries, retrying, retries_sampled = await _retries(inboxes, waiting, most)
+
+    workers = sorted(map(WorkerInfo.model_validate_json, described), key=lambda worker: worker.id)
+    waits = Counter(message.agent.partition("/")[0] for message in waiting.values())
+    dead = Counter(letter.agent.type for letter in letters)
+    limits = {
+        "lease": timedelta(seconds=connection.settings.lease),
+        "slow_after": timedelta(seconds=slow_after),
+    }
+    agents, found = [], [Stuck.of("retrying", message) for message in retries]
+    for agent in directory:
+        own = {inbox: front for inbox, front in zip(inboxes, fronts, strict=True) if inbox.agent == agent.id}
+        hosts, outcomes = [worker for worker in workers if agent.id in worker.agents], counts[agent.id]
+        row = AgentStatus(
+            id=agent.id,
+            workers=len(hosts),
+            backlog=sum(inbox.length for inbox in own),
+            waiting=waits[agent.id],
+            retrying=retrying[agent.id],
+            oldest_at=min(filter(None, (front.first_arrived_at for front in own.values())), default=None),
+            senders=sorted(
+                {m.sender.partition("/")[0] for front in own.values() for m in front.messages if m.sender}
+            ),
+            rate=round(rate.get(agent.id, 0.0), 2),
+            handled=sum(outcomes.values()) - outcomes.get("retried", 0),
+            failures=sum(outcomes.get(outcome, 0) for outcome in FAILURES),
+            dead_letters=dead[agent.id],
+            outcomes=outcomes,
+        )
+        agents.append(row)
+        if not hosts:
+            found.append(stuck.unhosted(agent, row.backlog, row.oldest_at))
+        elif first := stuck.oldest_ready(front.messages for front in own.values()):
+            found += filter(None, [stuck.held_up(first, agent, hosts, age=now - first.since, **limits)])
+    longest = heapq.nsmallest(most, waiting.values(), key=lambda message: message.since)
+    found += (Stuck.of("waiting", message) for message in longest)
+
+    held = Counter(leases.values())
+    return Status(
+        guild=guild_id,
+        name=connection.catalog.about.name or guild_id,
+        at=now,
+        healthy=all(each.kind == "waiting" for each in found),
+        workers=[WorkerStatus(w.id, w.host, w.pid, w.revision, w.agents, held[w.id]) for w in workers],
+        agents=agents,
+        stuck=sorted(found, key=lambda each: get_args(stuck.Kind).index(each.kind)),
+        more_stuck=max(retrying.total() - most, 0) + max(waiting_total - most, 0),
+        waiting=waiting_total,
+        dead_letters=dead_total,
+        expired_dead_letters=counts[""].get("dead_expired", 0),
+        sampled=retries_sampled or len(waiting) == MOST_RECORDS or len(letters) < dead_total,
+    )
+
+
+async def _counts(connection: Connection) -> defaultdict[str, dict[str, int]]:
+    counts: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    for field, count in sorted(
+        as_dict(await connection.broker.call("HGETALL", connection.keys.counts)).items()
+    ):
+        agent, _, outcome = field.decode().partition(":")
+        counts[agent][outcome] = int(count)
+    return counts
+
+
+async def _retries(
+    inboxes: Sequence[Inbox], waiting: Mapping[str, Unfinished], most: int
+) -> tuple[list[Unfinished], Counter[str], bool]:
+    """The oldest messages that are being retried, how many each agent has, and whether some went unread."""
+    share = max(MOST_RECORDS // max(len(inboxes), 1), 1000)
+    in_hand = await asyncio.gather(*(inbox.in_hand(share) for inbox in inboxes))
+    failed = [
+        (inbox, entry_id)
+        for inbox, records in zip(inboxes, in_hand, strict=True)
+        for entry_id, progress in records.items()
+        if progress.failures and progress.journal not in waiting
+    ]
+    oldest = heapq.nsmallest(most, failed, key=lambda each: entry_order(each[1]))
+    found = await asyncio.gather(*(inbox.look_up([entry_id]) for inbox, entry_id in oldest))
+    return (
+        [message for messages in found for message in messages if message.state == "retrying"],
+        Counter(inbox.agent for inbox, _ in failed),
+        any(len(records) == share for records in in_hand),
+    )

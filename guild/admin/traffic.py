@@ -1,0 +1,158 @@
+"""The handled log: what was handled lately, how fast, and as it happens.
+
+An entry's id is the number of its last row, so a range of ids bounds the rows that a read returns.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Collection
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+import orjson
+
+from guild.client.connection import Connection
+from guild.outbound.clock import moment
+from guild.streams.broker import Entry, entry_order
+from guild.worker.committer import LOG_COLUMNS
+
+FAILURES = ("retried", "failed", "dead")
+"""The outcomes of a run that went wrong. A refusal is an answer, so it is not among them."""
+OUTCOMES = ("ok", *FAILURES, "refused", "skipped", "expired", "cancelled", "busy", "superseded")
+
+_PAGE_ROWS = 2000
+_RATE_WINDOW = timedelta(seconds=60)
+_RATE_ROWS = 4000
+_POLL_SECONDS = 0.2
+
+
+@dataclass(frozen=True, slots=True)
+class Handled:
+    """One attempt at one message. The log holds no payloads."""
+
+    number: int
+    """Its place among all that the guild has handled, from 1."""
+    agent: str
+    """The instance, as `type/key`."""
+    type: str
+    outcome: str
+    at: datetime
+    """When the attempt started."""
+    ms: int
+    attempt: int
+    error: str
+    message_id: str
+    parent_id: str | None
+    sender: str | None
+    conversation_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Missed:
+    """Rows that left the log before a follower had read them."""
+
+    missed: int
+
+
+@dataclass(frozen=True, slots=True)
+class Filter:
+    """A row must match each field that is set, and any one of that field's values."""
+
+    agents: Collection[str] = ()
+    """Agents, or instances as `type/key`."""
+    types: Collection[str] = ()
+    outcomes: Collection[str] = ()
+    conversation_id: str | None = None
+
+    def takes(self, row: Handled) -> bool:
+        return (
+            (not self.agents or row.agent in self.agents or row.agent.partition("/")[0] in self.agents)
+            and (not self.types or row.type in self.types)
+            and (not self.outcomes or row.outcome in self.outcomes)
+            and self.conversation_id in (None, row.conversation_id)
+        )
+
+
+async def last_number(connection: Connection) -> int:
+    return int(await connection.broker.call("HGET", connection.keys.meta, "logged") or 0)
+
+
+async def recent(connection: Connection, most: int, wanted: Filter, end: int | None = None) -> list[Handled]:
+    """The last `most` rows that match, up to the number `end`, oldest first."""
+    end = await last_number(connection) if end is None else end
+    # Most entries can be passed over without being parsed.
+    mark = orjson.dumps(wanted.conversation_id) if wanted.conversation_id else b""
+    page_rows = min(most, _PAGE_ROWS) if wanted == Filter() else _PAGE_ROWS
+    rows: list[Handled] = []
+    while end > 0 and len(rows) < most:
+        start = max(end - page_rows, 0)
+        page = await connection.broker.call("XREVRANGE", connection.keys.handled, end, start + 1)
+        if not page:
+            break
+        for entry in page:
+            if mark in entry[1][1]:
+                rows += filter(wanted.takes, reversed(_rows(entry)))
+        end = entry_order(page[-1][0])[0] - len(orjson.loads(page[-1][1][1]))
+    return rows[:most][::-1]
+
+
+async def follow(connection: Connection, wanted: Filter, *, last: int = 0) -> AsyncIterator[Handled | Missed]:
+    """The `last` rows that match, and then each new one, for ever."""
+    cursor = await last_number(connection)
+    for row in await recent(connection, last, wanted, cursor):
+        yield row
+    while True:
+        end = await last_number(connection)
+        cursor = min(cursor, end)  # The count goes back when Redis has lost data.
+        if cursor == end:
+            await asyncio.sleep(_POLL_SECONDS)
+            continue
+        log, call = connection.keys.handled, connection.broker.call
+        page = await call("XRANGE", log, cursor + 1, cursor + _PAGE_ROWS)
+        page = page or await call("XRANGE", log, cursor + 1, "+", "COUNT", 1)
+        rows = [row for entry in page for row in _rows(entry) if row.number > cursor]
+        if missed := (rows[0].number - 1 if rows else end) - cursor:
+            yield Missed(missed)
+        cursor = rows[-1].number if rows else end
+        for row in filter(wanted.takes, rows):
+            yield row
+
+
+async def rates(connection: Connection, now: datetime) -> dict[str, float]:
+    """Messages finished per second by agent, over the last minute or the last few thousand rows."""
+    rows = await recent(connection, _RATE_ROWS, Filter())
+    ends = [row.at + timedelta(milliseconds=row.ms) for row in rows]
+    start = now - _RATE_WINDOW
+    if rows and rows[0].number > 1:
+        start = max(start, min(ends))
+    finished = Counter(
+        row.agent.partition("/")[0]
+        for row, end in zip(rows, ends, strict=True)
+        if end >= start and row.outcome != "retried"
+    )
+    window = max((now - start).total_seconds(), 0.05)
+    return {agent: count / window for agent, count in finished.items()}
+
+
+def _rows(entry: Entry) -> list[Handled]:
+    stored = orjson.loads(entry[1][1])
+    first = entry_order(entry[0])[0] - len(stored) + 1
+    # Not strict: a newer release may have added columns.
+    named = (dict(zip(LOG_COLUMNS, values, strict=False)) for values in stored)
+    return [
+        Handled(
+            number=number,
+            agent=f"{row['agent']}/{row['key']}",
+            type=row["type"],
+            outcome=row["outcome"],
+            at=moment(row["at"]),
+            ms=row["ms"],
+            attempt=row["attempt"],
+            error=row["error"],
+            message_id=row["id"],
+            parent_id=row["parent"],
+            sender=row.get("sender"),
+            conversation_id=row["conversation"],
+        )
+        for number, row in enumerate(named, first)
+    ]

@@ -1,0 +1,1 @@
+"""`Guild` and `BlockingGuild`, where the client and the worker meet."""

@@ -1,0 +1,100 @@
+"""A client's machinery, which `Guild`, its users and its admin queries share."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from time import monotonic
+from typing import Any
+
+from guild.client.listener import Listener
+from guild.client.writer import QueuedWriter, Ticket
+from guild.core.codec import codec_for
+from guild.core.envelope import Head
+from guild.core.errors import AskTimeout
+from guild.core.ids import DEFAULT_KEY, AgentId, partition_of
+from guild.core.messages import encode
+from guild.core.settings import Settings
+from guild.core.users import ChatRequest
+from guild.handling.observer import Observer
+from guild.outbound.batch import Batch, Effect, new_head
+from guild.outbound.catalog import Catalog
+from guild.streams.broker import Broker
+
+
+class Connection:
+    def __init__(
+        self,
+        broker: Broker,
+        catalog: Catalog,
+        declare: Callable[[], Awaitable[None]],
+        observer: Observer | None,
+    ) -> None:
+        self.broker = broker
+        self.keys = broker.keys
+        self.catalog = catalog
+        self.writer = QueuedWriter(broker, catalog, declare)
+        self.listener = Listener(broker)
+        self._observer = observer
+
+    @property
+    def settings(self) -> Settings:
+        return self.catalog.settings
+
+    def compose(
+        self, destination: object, message: object, idempotency_key: str | None, user: str | None = None
+    ) -> tuple[Ticket, Head, bytes]:
+        """A message from outside, which starts a conversation."""
+        name, body = encode(message, self.catalog.settings)
+        ticket = self.writer.ticket(destination, idempotency_key)
+        head = new_head(ticket.message_id, name, user)
+        if self._observer:
+            self._observer.stamp(head)
+        return ticket, head, body
+
+    def address(
+        self, to: AgentId, message: object, idempotency_key: str | None, delay_ms: int = 0
+    ) -> tuple[Ticket, Head, Effect]:
+        """A message for one instance. A `ChatRequest`, or one for a user's proxy, is in that user's name."""
+        user = message.user_id if type(message) is ChatRequest and message.user_id != DEFAULT_KEY else None
+        ticket, head, body = self.compose(to, message, idempotency_key, user)
+
+        def deliver(batch: Batch) -> None:
+            agent = batch.directory[to.type]
+            if agent.proxy and to.key != DEFAULT_KEY:
+                head["user"] = to.key
+            batch.deliver_after(to, head, body, delay_ms)
+
+        return ticket, head, deliver
+
+    async def read_state(self, instance: AgentId) -> dict[str, Any] | None:
+        await self.catalog.refresh()
+        agent = self.catalog.about.retired.get(instance.type) or self.catalog.directory[instance.type]
+        key = self.keys.state(agent.id, partition_of(instance.key, agent.partitions))
+        stored = await self.broker.call("HGET", key, instance.key)
+        return None if stored is None else dict(codec_for(Any).load(stored))
+
+    async def wait_idle(self, timeout: float) -> None:
+        catalog = self.catalog
+        deadline, pause = monotonic() + timeout, 0.002
+        while True:
+            inboxes = [
+                (agent.id, number) for agent in catalog.directory for number in range(agent.partitions)
+            ]
+            left = await self.broker.work_left(catalog.version, [self.keys.inbox(*each) for each in inboxes])
+            if left is None:
+                await catalog.refresh()
+            elif not left[0]:
+                return
+            elif monotonic() > deadline:
+                busy = sorted({agent for (agent, _), length in zip(inboxes, left[1], strict=True) if length})
+                raise AskTimeout(
+                    f"The guild is still busy after {timeout:g} s, at "
+                    f"{', '.join(busy) or 'its timers'}. `guild status` says what is stuck."
+                )
+            else:
+                await asyncio.sleep(pause := min(pause * 1.5, 0.05))
+
+    async def close(self) -> None:
+        try:
+            await self.writer.close()
+        finally:
+            await self.listener.close()

@@ -1,0 +1,99 @@
+"""Messages that could not be handled: listing, retrying and discarding them."""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import orjson
+
+from guild.client.connection import Connection
+from guild.core.codec import codec_for
+from guild.core.envelope import Head, read_entry
+from guild.core.errors import InvalidMessage, NotFound
+from guild.core.ids import DEFAULT_KEY, AgentId
+from guild.outbound.batch import Batch
+from guild.outbound.clock import moment
+from guild.streams.broker import Entry, as_dict, entry_order
+
+
+@dataclass(frozen=True, slots=True)
+class DeadLetter:
+    id: str
+    agent: AgentId
+    type: str
+    payload: Any
+    """The message as JSON data, or as text if it is not JSON."""
+    reason: str
+    """One of `failed`, `refused`, `no_handler`, `invalid`, `bad_state`, `runaway`, `crashed`,
+    `unknown_agent` and `unreadable`."""
+    error: str
+    attempts: int
+    at: datetime
+    message_id: str = ""
+    conversation_id: str = ""
+    user_id: str | None = None
+
+
+def read_dead_letter(entry: Entry) -> DeadLetter:
+    entry_id, fields = entry[0], as_dict(entry[1])
+    text = {name.decode(): value.decode(errors="backslashreplace") for name, value in fields.items()}
+    try:
+        head = dict(orjson.loads(fields[b"head"]))
+    except (ValueError, TypeError):
+        head = {}
+    try:
+        payload = codec_for(Any).load(fields[b"body"])
+    except InvalidMessage:
+        payload = text["body"]
+    return DeadLetter(
+        id=entry_id.decode(),
+        agent=AgentId(text["agent"], text["key"] or DEFAULT_KEY),
+        type=str(head.get("type", "")),
+        payload=payload,
+        reason=text["reason"],
+        error=text["error"],
+        attempts=int(text["attempts"]),
+        at=moment(entry_order(entry_id)[0]),
+        message_id=str(head.get("id", "")),
+        conversation_id=str(head.get("conv", "")),
+        user_id=head.get("user"),
+    )
+
+
+async def retry(connection: Connection, letter_id: str) -> None:
+    """Put it at the end of its inbox, with its attempts and its conversation's limits counted afresh."""
+    fields = as_dict((await find(connection, letter_id))[1])
+    key, old, body = read_entry(
+        [part for name in (b"key", b"head", b"body") for part in (name, fields[name])]
+    )
+    head: Head = {**old, "revived": old.get("revived", 0) + 1, "hops": 0, "spell": letter_id}
+    head.pop("ttl", None)
+    head.pop("chain", None)
+
+    def revive(batch: Batch) -> int:
+        with batch.if_taken(batch.keys.dead, letter_id) as guard:
+            batch.deliver(fields[b"agent"].decode(), key, head, body)
+        return guard
+
+    if not await connection.writer.submit(revive):
+        raise _gone(letter_id)
+
+
+async def discard(connection: Connection, letter_id: str) -> None:
+    await find(connection, letter_id)
+    await connection.writer.submit(lambda batch: batch.remove_entries(batch.keys.dead, [letter_id]))
+
+
+async def find(connection: Connection, letter_id: str) -> Entry:
+    if re.fullmatch(r"[0-9]{1,18}-[0-9]{1,18}", str(letter_id)):
+        found: list[Entry] = await connection.broker.call(
+            "XRANGE", connection.keys.dead, letter_id, letter_id
+        )
+        if found:
+            return found[0]
+    raise _gone(letter_id)
+
+
+def _gone(letter_id: str) -> NotFound:
+    return NotFound(f"There is no dead letter {letter_id!r}. It may have been retried, discarded or expired.")

@@ -1,0 +1,122 @@
+"""Removes all that a guild keeps for one user."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import orjson
+
+from guild.client.connection import Connection
+from guild.client.requests import Request
+from guild.client.writer import Ticket
+from guild.core.directory import AgentInfo, Directory
+from guild.core.envelope import Head
+from guild.core.ids import partition_of
+from guild.core.messages import RawMessage
+from guild.core.outcomes import FAILURE
+from guild.outbound.batch import Batch, Effect, StoredQuestion, failure_body
+from guild.streams.broker import as_dict
+from guild.worker.committer import LOG_COLUMNS
+
+_PATIENCE = 60.0
+
+
+async def open_questions(connection: Connection, user: str) -> list[StoredQuestion]:
+    return list(map(orjson.loads, await connection.broker.call("HVALS", connection.keys.questions(user))))
+
+
+async def tell(
+    connection: Connection,
+    agent: AgentInfo,
+    directory: Directory,
+    ticket: Ticket,
+    head: Head,
+    deliver: Effect,
+) -> bool:
+    """Send a message. If a live worker hosts its agent, wait until it is handled, and return True."""
+    if not any(agent.id in worker.agents for worker in directory.workers):
+        await connection.writer.submit(deliver, ticket)
+        return False
+    await Request(connection, ticket, head, deliver, to=agent.id, timeout=_PATIENCE).result(None)
+    return True
+
+
+async def forget(connection: Connection, user: str) -> None:
+    keys, submit = connection.keys, connection.writer.submit
+    directory = await connection.catalog.with_workers()
+    own = {agent.id: agent for agent in directory if agent.scope == "user" or agent.proxy}
+
+    withdrawn = failure_body("cancelled", "The user who was asked has been forgotten.")
+    # The proxies go last, behind whatever the other instances still had to tell them.
+    for proxies in (False, True):
+        agents = [agent for agent in own.values() if bool(agent.proxy) == proxies]
+        await asyncio.gather(*(_forget_instance(connection, agent, directory, user) for agent in agents))
+        for question in await open_questions(connection, user):
+            await submit(partial(Batch.close_question, question=question, name=FAILURE, body=withdrawn))
+    for agent in connection.catalog.about.retired.values():
+        if agent.scope == "user":
+            await submit(partial(_drop_state, agent, user))
+
+    addresses = {f"{agent}/{user}" for agent in own}
+    async for timer_id, written in connection.broker.scan(keys.timer_data):
+        timer = orjson.loads(written)
+        if timer["kind"] == "deliver" and timer["agent"] in own and timer["key"] == user:
+            await submit(partial(_drop_delayed, timer_id.decode(), timer["head"]["conv"]))
+        elif timer["kind"] == "outcome" and timer["reply"].get("inbox") in addresses:
+            await submit(partial(Batch.remove_timer, timer_id=timer_id.decode()))
+
+    def is_theirs(fields: dict[bytes, bytes]) -> bool:
+        addressed = fields[b"key"] == user.encode() and fields.get(b"agent", b"").decode() in own
+        return addressed or _head(fields).get("user") == user
+
+    def names_them(fields: dict[bytes, bytes]) -> bool:
+        return any(row[LOG_COLUMNS.index("key")] == user for row in orjson.loads(fields[b"rows"]))
+
+    await _purge(connection, keys.dead, is_theirs)
+    await _purge(connection, keys.handled, names_them)
+    for topic in await connection.broker.call("ZRANGE", keys.topics, 0, -1):
+        await _purge(connection, keys.topic_log(topic.decode()), is_theirs)
+
+    index = keys.kept_for(user)
+    for key in (
+        keys.events(user),
+        keys.pieces(user),
+        index,
+        *map(bytes.decode, await connection.broker.call("ZRANGE", index, 0, -1)),
+    ):
+        await submit(partial(Batch.delete, key=key))
+
+
+async def _forget_instance(connection: Connection, agent: AgentInfo, directory: Directory, user: str) -> None:
+    """Its worker does it, in turn, because that worker may hold the state in memory."""
+    ticket, head, body = connection.compose(agent.id, RawMessage("guild.Forget", None), None)
+    head["control"] = "forget"
+    if not await tell(
+        connection, agent, directory, ticket, head, lambda batch: batch.deliver(agent.id, user, head, body)
+    ):
+        await connection.writer.submit(partial(_drop_state, agent, user))
+
+
+def _drop_state(agent: AgentInfo, user: str, batch: Batch) -> None:
+    batch.drop(batch.keys.state(agent.id, partition_of(user, agent.partitions)), user)
+
+
+def _drop_delayed(timer_id: str, conversation: str, batch: Batch) -> None:
+    batch.remove_timer(timer_id)
+    batch.drop_member(batch.keys.delayed(conversation), timer_id)
+
+
+def _head(fields: dict[bytes, bytes]) -> dict[str, Any]:
+    try:
+        return dict(orjson.loads(fields[b"head"]))
+    except (ValueError, TypeError):
+        return {}
+
+
+async def _purge(connection: Connection, stream: str, unwanted: Callable[[dict[bytes, bytes]], bool]) -> None:
+    entry_ids = [
+        entry_id async for entry_id, fields in connection.broker.entries(stream) if unwanted(as_dict(fields))
+    ]
+    if entry_ids:
+        await connection.writer.submit(lambda batch: batch.remove_entries(stream, entry_ids))

@@ -1,0 +1,114 @@
+"""What a client hears: the outcomes of its asks, and that the logs it follows have grown."""
+
+import asyncio
+import secrets
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Protocol
+from weakref import WeakSet
+
+from guild.core.errors import BrokerError, GuildError
+from guild.streams.broker import Broker, Entry
+from guild.streams.follower import Feed, Follower
+from guild.streams.notifications import follow_notifications
+
+_TRIM_AFTER = 0.2
+
+
+class Asker(Protocol):
+    def hear(self, name: str, body: bytes) -> None: ...
+
+    def fail(self, error: Exception) -> None: ...
+
+
+class Listener:
+    """Uses one connection, from first use on, however many asks and logs there are."""
+
+    def __init__(self, broker: Broker) -> None:
+        self.id = secrets.token_hex(8)
+        self.asks: dict[str, list[Asker]] = {}
+        """By request id. Repeats under one idempotency key share theirs."""
+        self.failure: GuildError | None = None
+        self._broker = broker
+        self._stream = broker.keys.outcomes(self.id)
+        self._follower = Follower(broker)
+        self._task: asyncio.Task[None] | None = None
+        self._outcomes: Feed | None = None
+        self._news: asyncio.Task[Feed] | None = None
+        self._watchers: dict[str, WeakSet[asyncio.Event]] = {}
+        self._prune_at = 64
+        self._trim: asyncio.TimerHandle | None = None
+
+    def start(self) -> None:
+        if self.failure:
+            raise self.failure
+        if self._task is None:
+            self._outcomes = self._follower.follow(self._stream, b"0", self._hear)
+            self._task = asyncio.create_task(self._run(), name="guild-listener")
+
+    async def watch(self, logs: Iterable[str], grown: asyncio.Event) -> None:
+        """Set `grown` whenever one of the logs may have grown, for as long as the caller keeps it."""
+        self.start()
+        if len(self._watchers) > self._prune_at:
+            self._watchers = {name: events for name, events in self._watchers.items() if events}
+            self._prune_at = 2 * len(self._watchers) + 64
+        for log in logs:
+            self._watchers.setdefault(self._broker.keys.name_of(log), WeakSet()).add(grown)
+        if self._news is None or (self._news.done() and self._news.exception()):
+            self._news = asyncio.create_task(
+                follow_notifications(
+                    self._broker,
+                    self._follower,
+                    self._broker.keys.news,
+                    rung=self._wake,
+                    missed=self._wake_all,
+                )
+            )
+        await asyncio.shield(self._news)
+
+    async def close(self) -> None:
+        self._fail(BrokerError("The guild is closed. Use it inside its `async with` block."))
+        if self._trim:
+            self._trim.cancel()
+        if tasks := [task for task in (self._task, self._news) if task]:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        if self._outcomes and self._outcomes.cursor != b"0" and not self._broker.failing:
+            with suppress(GuildError, TimeoutError):
+                async with asyncio.timeout(1):
+                    await self._broker.call("DEL", self._stream)
+
+    async def _run(self) -> None:
+        try:
+            await self._follower.run()
+        except Exception as error:
+            self._fail(error if isinstance(error, GuildError) else BrokerError(f"Reading failed: {error!r}"))
+
+    def _fail(self, error: GuildError) -> None:
+        self.failure = error
+        for askers in self.asks.values():
+            for asker in askers:
+                asker.fail(error)
+        self._wake_all()
+
+    def _hear(self, entries: list[Entry]) -> None:
+        for _, (_, request_id, _, name, _, body) in entries:
+            for asker in self.asks.get(request_id.decode(), ()):
+                asker.hear(name.decode(), body)
+        if self._trim is None:
+            self._trim = asyncio.get_running_loop().call_later(_TRIM_AFTER, self._trim_heard)
+
+    def _trim_heard(self) -> None:
+        assert self._outcomes
+        self._trim = None
+        time, _, sequence = self._outcomes.cursor.partition(b"-")
+        self._broker.call("XTRIM", self._stream, "MINID", b"%s-%d" % (time, int(sequence) + 1))
+
+    def _wake(self, name: str) -> None:
+        for grown in self._watchers.get(name, ()):
+            grown.set()
+
+    def _wake_all(self) -> None:
+        for name in self._watchers:
+            self._wake(name)

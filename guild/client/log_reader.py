@@ -1,0 +1,132 @@
+"""Follows capped logs from a cursor: topics, users' events and kept answers."""
+
+import asyncio
+import re
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Generic, Self, TypeVar
+
+from guild.client.connection import Connection
+from guild.core.errors import CursorExpired, InvalidValue
+from guild.streams.broker import Entry, entry_order
+
+T = TypeVar("T")
+
+_PAGE = 100
+_ENTRY_ID = re.compile(r"0|[0-9]{1,18}-[0-9]{1,18}")
+
+
+class LogReader(Generic[T]):
+    """An async iterator that never ends. Cancelling a wait for its next item loses nothing.
+
+    It merges its logs by time. Only the first must be complete: a gap in it raises `CursorExpired`.
+    A cursor is the last entry id of each log, joined by `_`.
+    """
+
+    def __init__(
+        self,
+        connection: Connection,
+        logs: Sequence[str],
+        after: str | None,
+        *,
+        cap: int,
+        read: Callable[[list[bytes], str], T | None],
+    ) -> None:
+        """`read` gets an entry's fields and its cursor, and returns None to pass over it."""
+        self._connection = connection
+        self._logs = logs
+        self._cap = cap
+        self._read = read
+        self._items: deque[T] = deque()
+        self._grown = asyncio.Event()
+        self._grown.set()
+        self._watching = self._closed = False
+        self._resumed = after is not None
+        self._from_oldest = after == "0"
+        self._cursors = [] if after is None else _parse_cursor(after, len(logs))
+        # "From now" is fixed here, and this client's later sends wait for it, so they are not missed.
+        self._ends = (
+            []
+            if self._resumed
+            else [connection.broker.call("XREVRANGE", log, "+", "-", "COUNT", 1) for log in logs]
+        )
+        for end in self._ends:
+            connection.writer.after(end)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        while not self._items and not self._closed:
+            await self.start()
+            await self._grown.wait()
+            self._connection.listener.start()
+            self._grown.clear()
+            try:
+                await self._fetch()
+            except BaseException:
+                self._grown.set()
+                raise
+        if self._closed:
+            raise StopAsyncIteration
+        return self._items.popleft()
+
+    async def start(self) -> str:
+        """Fix the starting point without waiting for an item, and return the cursor of all that is read."""
+        if not self._cursors:
+            ends = [await asyncio.shield(end) for end in self._ends]
+            self._cursors = [end[0][0].decode() if end else "0" for end in ends]
+        if not self._watching:
+            await self._connection.listener.watch(self._logs, self._grown)
+            self._watching = True
+        return "_".join(self._cursors)
+
+    async def aclose(self) -> None:
+        self._closed = True
+        self._grown.set()
+
+    async def _fetch(self) -> None:
+        pages = await self._connection.broker.since(dict(zip(self._logs, self._cursors, strict=True)), _PAGE)
+        await self._check_for_gap(pages[0])
+        self._resumed = self._from_oldest = False
+        # A full page may be followed by entries that come before the end of the other pages.
+        # On a tie the later log goes first: the pieces of an answer come before the answer.
+        ranked = [
+            [
+                (entry_order(entry_id)[0], -index, entry_order(entry_id)[1], entry_id, fields)
+                for entry_id, fields in page
+            ]
+            for index, page in enumerate(pages)
+        ]
+        horizon = min((page[-1] for page in ranked if len(page) == _PAGE), default=None)
+        if horizon:
+            self._grown.set()
+        for entry in sorted(entry for page in ranked for entry in page):
+            _, rank, _, entry_id, fields = entry
+            if horizon and entry > horizon:
+                break
+            if entry_id.decode() != self._cursors[-rank]:
+                self._cursors[-rank] = entry_id.decode()
+                if (item := self._read(fields, "_".join(self._cursors))) is not None:
+                    self._items.append(item)
+
+    async def _check_for_gap(self, page: list[Entry]) -> None:
+        cursor, log, call = self._cursors[0].encode(), self._logs[0], self._connection.broker.call
+        if self._from_oldest or (page[0][0] == cursor if page else cursor == b"0"):
+            return
+        oldest = await call("XRANGE", log, "-", "+", "COUNT", 1)
+        if oldest and entry_order(oldest[0][0]) <= entry_order(cursor):
+            return
+        # A log that began, or began again, while this reader followed it has lost nothing unless it is full.
+        if (self._resumed and cursor != b"0") or await call("XLEN", log) >= self._cap:
+            raise CursorExpired(
+                "The events after this cursor are no longer all kept. Start again with after=None, "
+                'or with after="0" for the oldest that are.'
+            )
+
+
+def _parse_cursor(cursor: str, logs: int) -> list[str]:
+    parts = ["0"] * logs if cursor == "0" else str(cursor).split("_")
+    if len(parts) != logs or not all(_ENTRY_ID.fullmatch(part) for part in parts):
+        raise InvalidValue(f'{str(cursor)[:60]!r} is not a cursor. Use the `cursor` of an event, or "0".')
+    return parts

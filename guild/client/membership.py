@@ -1,0 +1,91 @@
+"""Changes to a live guild: subscriptions, and the removal of an agent."""
+
+from functools import partial
+
+import orjson
+from pydantic import ValidationError
+
+from guild.client.connection import Connection
+from guild.core.codec import explain
+from guild.core.directory import AgentInfo, Directory, Subscription
+from guild.core.errors import InvalidValue
+from guild.journal.journal import discard_journal
+from guild.journal.replay import Entry as JournalEntry
+from guild.outbound.batch import Batch
+from guild.outbound.catalog import Edit
+from guild.streams.broker import Entry, as_dict
+
+
+async def subscribe(connection: Connection, agent: str, topic: str, key: str | None) -> None:
+    try:
+        subscription = Subscription(topic=topic, key=key)
+    except ValidationError as error:
+        raise InvalidValue(explain(error)) from None
+
+    def add(directory: Directory, edit: Edit) -> None:
+        info = directory[agent]
+        lists = {
+            name: tuple(dict.fromkeys((*getattr(info, name), subscription)))
+            for name in ("topics", "added_topics")
+        }
+        edit.agents[agent] = info.model_copy(update=lists)
+
+    await connection.catalog.update(add)
+
+
+async def unsubscribe(connection: Connection, agent: str, topic: str) -> None:
+    def drop(directory: Directory, edit: Edit) -> None:
+        info = directory[agent]
+        lists = {
+            name: tuple(each for each in getattr(info, name) if each.topic != topic)
+            for name in ("topics", "added_topics")
+        }
+        edit.agents[agent] = info.model_copy(update=lists)
+
+    await connection.catalog.update(drop)
+
+
+async def remove(connection: Connection, agent: str, *, force: bool) -> None:
+    keys, catalog = connection.keys, connection.catalog
+
+    def retire(directory: Directory, edit: Edit) -> None:
+        if force and agent not in directory and agent in edit.about.retired:
+            return  # An earlier call was cut off. Go on from there.
+        info = edit.about.retired[agent] = directory[agent].model_copy(update={"handlers": ()})
+        edit.agents[agent] = None
+        refusal = f"{agent!r} has unfinished messages. Let it finish, or force it: they become dead letters."
+        if not force:
+            edit.must_be_empty = {keys.inbox(agent, number): refusal for number in range(info.partitions)}
+
+    await catalog.update(retire)
+    if force and (info := catalog.about.retired.get(agent)):
+        for number in range(info.partitions):
+            await _bury_partition(connection, info, number)
+
+
+async def _bury_partition(connection: Connection, agent: AgentInfo, number: int) -> None:
+    broker, keys = connection.broker, connection.keys
+    inbox, progress = keys.inbox(agent.id, number), keys.progress(agent.id, number)
+
+    def bury(entries: list[Entry], batch: Batch) -> None:
+        for entry_id, flat in entries:
+            key, head, body = (as_dict(flat).get(name, b"") for name in (b"key", b"head", b"body"))
+            with batch.if_taken(inbox, entry_id.decode()):
+                error = f"The agent {agent.id!r} was removed. Add it again, and retry this dead letter."
+                batch.add_dead_letter(agent.id, key, head, body, reason="unknown_agent", error=error)
+
+    while page := await broker.call("XRANGE", inbox, "-", "+", "COUNT", 200):
+        await connection.writer.submit(partial(bury, page))
+    async for _, record in broker.scan(progress):
+        if journal_id := orjson.loads(record)["journal"]:
+            fields = as_dict(await broker.call("HGETALL", keys.journal(journal_id)))
+            entries = [
+                JournalEntry(**orjson.loads(value)) for field, value in fields.items() if field[:1] == b"e"
+            ]
+            await connection.writer.submit(partial(discard_journal, journal_id, entries))
+
+    def drop_progress(batch: Batch) -> None:
+        batch.delete(progress)
+        batch.drop(keys.schedule, *[f"tick:{agent.id}.{method}" for method in agent.periods])
+
+    await connection.writer.submit(drop_progress)

@@ -1,0 +1,156 @@
+"""A client's open request, from its send to its outcome."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Generic, Self, TypeVar
+
+from guild.client.connection import Connection
+from guild.client.log_reader import LogReader
+from guild.client.writer import Ticket
+from guild.core.envelope import Head
+from guild.core.errors import AskTimeout, GuildError
+from guild.core.messages import Expected
+from guild.core.outcomes import Chunk, Reset, unwrap
+from guild.outbound.batch import AGREED, CHUNK, RESET, Effect
+from guild.outbound.gathering import notify
+from guild.streams.pipeline import settle
+
+T = TypeVar("T")
+
+
+class Request:
+    """Sends at once. `outcome` gets the answer's type and body, or an error of this side's."""
+
+    __slots__ = ("_awaited", "_connection", "_deadline", "_id", "_on_news", "_repeat", "outcome")
+
+    def __init__(
+        self,
+        connection: Connection,
+        ticket: Ticket,
+        head: Head,
+        deliver: Effect,
+        *,
+        to: object,
+        timeout: float,
+        on_news: Callable[[str, bytes], None] | None = None,
+    ) -> None:
+        """`on_news` gets what comes before the outcome: the agreement, and pieces."""
+        listener, loop = connection.listener, asyncio.get_running_loop()
+        listener.start()
+        head["reply"] = {"id": head["id"], "client": listener.id}
+        if ticket.key:
+            head["reply"]["kept"] = True
+        self._connection = connection
+        self._id = head["id"]
+        self._on_news = on_news
+        self._awaited = to, head["type"], timeout
+        self._repeat: asyncio.Task[None] | None = None
+        self.outcome: asyncio.Future[tuple[str, bytes]] = loop.create_future()
+        connection.writer.submit(deliver, ticket).add_done_callback(self._sent)
+        listener.asks.setdefault(self._id, []).append(self)
+        self._deadline = loop.call_later(timeout, self._time_out)
+
+    async def result(self, expect: Expected) -> Any:
+        try:
+            return unwrap(*await self.outcome, expect)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Stop listening. The responder is not told."""
+        self._deadline.cancel()
+        if self._repeat:
+            self._repeat.cancel()
+        asks = self._connection.listener.asks
+        if self in (askers := asks.get(self._id, [])):
+            askers.remove(self)
+            if not askers:
+                del asks[self._id]
+
+    def hear(self, name: str, body: bytes) -> None:
+        if name not in (AGREED, CHUNK, RESET):
+            settle(self.outcome, (name, body))
+        elif self._on_news:
+            self._on_news(name, body)
+
+    def fail(self, error: Exception) -> None:
+        settle(self.outcome, error)
+
+    def _sent(self, sent: asyncio.Future[bool]) -> None:
+        if isinstance(error := sent.exception(), Exception):
+            self.fail(error)
+        elif not sent.result() and not self.outcome.done():
+            self._repeat = asyncio.create_task(self._await_kept_answer(), name="guild-repeated-ask")
+
+    async def _await_kept_answer(self) -> None:
+        kept = [self._connection.keys.kept(self._id)]
+        try:
+            _, name, _, body = await anext(
+                LogReader(self._connection, kept, "0", cap=2, read=lambda fields, _: fields)
+            )
+            self.hear(name.decode(), body)
+        except GuildError as error:
+            self.fail(error)
+
+    def _time_out(self) -> None:
+        to, name, timeout = self._awaited
+        hint = (
+            "Its idempotency key was used before, perhaps by a send"
+            if self._repeat
+            else "Check that a worker hosts it"
+        )
+        self.fail(AskTimeout(f"Waited {timeout:g} s for {to} to answer {name}. {hint}."))
+
+
+def agreement_listener(on_agree: Callable[[], object] | None) -> Callable[[str, bytes], None] | None:
+    if on_agree is None:
+        return None
+    return lambda name, _: notify(on_agree) if name == AGREED else None
+
+
+class AnswerStream(Generic[T]):
+    """Iterate over it for the pieces of an answer, and call `result` for the answer itself."""
+
+    def __init__(
+        self,
+        start: Callable[[Callable[[str, bytes], None]], Request],
+        expect: Expected,
+        on_agree: Callable[[], object] | None,
+    ) -> None:
+        self._expect = expect
+        self._on_agree = on_agree
+        self._pieces: deque[Chunk | Reset] = deque()
+        self._shown = False
+        self._changed = asyncio.Event()
+        self._request = start(self._hear)
+        self._request.outcome.add_done_callback(self._end)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk | Reset:
+        """Ends with the request, and raises its error if it has one."""
+        while not self._pieces:
+            if self._request.outcome.done():
+                await self.result()
+                raise StopAsyncIteration
+            self._changed.clear()
+            await self._changed.wait()
+        return self._pieces.popleft()
+
+    async def result(self) -> T:
+        answer: T = unwrap(*await asyncio.shield(self._request.outcome), self._expect)
+        return answer
+
+    def _hear(self, name: str, body: bytes) -> None:
+        if name == AGREED:
+            notify(self._on_agree)
+        elif name == CHUNK or self._shown:
+            self._shown = name == CHUNK
+            self._pieces.append(Chunk(body.decode()) if self._shown else Reset())
+            self._changed.set()
+
+    def _end(self, _: object) -> None:
+        self._request.close()
+        self._changed.set()

@@ -1,0 +1,204 @@
+"""One user's side of a guild: their turns, events, history and questions."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import orjson
+from pydantic import ValidationError
+
+from guild.client import forgetting
+from guild.client.connection import Connection
+from guild.client.log_reader import LogReader
+from guild.client.requests import Request
+from guild.client.writer import Ticket
+from guild.core.codec import codec_for, explain
+from guild.core.directory import AgentInfo, proxy_for
+from guild.core.durations import Duration, seconds
+from guild.core.envelope import Head
+from guild.core.errors import InvalidMessage, QuestionClosed
+from guild.core.ids import AgentId, check_length, check_text, check_user_id
+from guild.core.messages import DATA, decode, encode
+from guild.core.outcomes import Chunk, Receipt, Reset
+from guild.core.users import (
+    CancelTurns,
+    EventKind,
+    HistoryEntry,
+    Question,
+    SystemAlert,
+    UserChatRequest,
+    UserChatResponse,
+    UserEvent,
+    UserMessage,
+)
+from guild.outbound.batch import CHUNK, RESET, Batch, Effect, StoredQuestion
+from guild.outbound.clock import moment
+
+Said = str | UserMessage | UserChatRequest
+
+_SHOWN: dict[str, tuple[EventKind, type]] = {
+    "UserMessage": ("message", UserMessage),
+    "UserChatRequest": ("message", UserChatRequest),
+    "UserChatResponse": ("response", UserChatResponse),
+    "SystemAlert": ("alert", SystemAlert),
+}
+_QUEUEING_ALLOWANCE = 30.0
+
+
+class User:
+    """Get one from `guild.user(id)`. It holds nothing but the id."""
+
+    def __init__(self, connection: Connection, user_id: str) -> None:
+        self.id = check_length(check_user_id(user_id), connection.settings.max_key_length)
+        self._connection = connection
+
+    async def send(
+        self,
+        text_or_message: Said,
+        *,
+        target: AgentId | str | None = None,
+        idempotency_key: str | None = None,
+    ) -> Receipt:
+        """Start a turn. Its answer comes as an event with the receipt's `conversation_id`."""
+        ticket, head, deliver = self._compose(_as_message(text_or_message, target), idempotency_key)
+        if ticket.key:
+            head["reply"] = {"id": head["id"], "kept": True}  # for an `ask` under the same key
+        await self._connection.writer.submit(deliver, ticket)
+        return Receipt(head["id"], head["conv"])
+
+    async def ask(
+        self,
+        text_or_message: Said,
+        *,
+        target: AgentId | str | None = None,
+        timeout: Duration | None = None,
+        idempotency_key: str | None = None,
+    ) -> UserChatResponse:
+        """Take a turn, and wait for its answer, by default a little longer than `turn_timeout`.
+
+        A turn that ends in an alert raises `Refused`, `RemoteError`, `AskTimeout` or `Cancelled`, with
+        the alert's text. Giving up the wait does not end the turn.
+        """
+        ticket, head, deliver = self._compose(_as_message(text_or_message, target), idempotency_key)
+        if timeout is None:
+            proxy = await self._proxy()
+            timeout = _QUEUEING_ALLOWANCE + (proxy.proxy.turn_timeout if proxy.proxy else 0)
+        request = Request(
+            self._connection, ticket, head, deliver, to="the user proxy", timeout=seconds(timeout)
+        )
+        response: UserChatResponse = await request.result(UserChatResponse)
+        return response
+
+    def events(self, after: str | None = None) -> LogReader[UserEvent]:
+        """Follow what this user is shown: from now, from a cursor, or with "0" from the oldest kept."""
+        keys, cap = self._connection.keys, self._connection.settings.user_events_length
+        return LogReader(
+            self._connection, [keys.events(self.id), keys.pieces(self.id)], after, cap=cap, read=_read_event
+        )
+
+    async def history(self) -> list[HistoryEntry]:
+        """Oldest first."""
+        proxy = await self._proxy()
+        state = await self._connection.read_state(AgentId(proxy.id, self.id)) or {}
+        history = [HistoryEntry.model_validate(entry) for entry in state.get("history", ())]
+        # The proxy removes old entries too, but only while a worker is running.
+        oldest = datetime.now(UTC).timestamp() - (proxy.proxy.history_ttl if proxy.proxy else 0)
+        return [entry for entry in history if entry.at.timestamp() > oldest]
+
+    async def turns(self) -> list[str]:
+        """The conversation ids of the open turn and of those queued behind it."""
+        state = await self._connection.read_state(AgentId((await self._proxy()).id, self.id)) or {}
+        return [turn["asked"]["conversation_id"] for turn in state.get("turns", ())]
+
+    async def questions(self) -> list[Question]:
+        """The open ones, oldest first."""
+        stored = await forgetting.open_questions(self._connection, self.id)
+        return [_question(each) for each in sorted(stored, key=lambda each: (each["asked_at"], each["slot"]))]
+
+    async def answer(self, question_id: str, value: object) -> None:
+        """Only the first answer counts: a later one raises `QuestionClosed`.
+
+        One that does not fit the question's schema raises `InvalidMessage`, and leaves it open.
+        """
+        connection = self._connection
+        closed = QuestionClosed("That question is not open. It was answered, timed out or was withdrawn.")
+        written = await connection.broker.call(
+            "HGET", connection.keys.questions(self.id), check_text(question_id, "question id")
+        )
+        if written is None:
+            raise closed
+        question: StoredQuestion = orjson.loads(written)
+        _, body = encode(value, connection.settings, answer=True)
+        _check_answer(codec_for(Any).load(body), question["schema"])
+        if not await connection.writer.submit(lambda batch: batch.close_question(question, DATA, body)):
+            raise closed
+
+    async def cancel(self) -> None:
+        """Cancel the open turn and those queued behind it. With no live proxy, that waits for one."""
+        connection, proxy = self._connection, await self._proxy()
+        ticket, head, deliver = self._compose(CancelTurns(), None)
+        await forgetting.tell(
+            connection, proxy, await connection.catalog.with_workers(), ticket, head, deliver
+        )
+
+    async def forget(self) -> None:
+        """Cancel this user's turns, and remove all that is kept for them, their instances' state too."""
+        await self.cancel()
+        await forgetting.forget(self._connection, self.id)
+
+    async def _proxy(self) -> AgentInfo:
+        return await self._connection.catalog.proxy(self.id)
+
+    def _compose(self, message: object, idempotency_key: str | None) -> tuple[Ticket, Head, Effect]:
+        ticket, head, body = self._connection.compose(f"user {self.id}", message, idempotency_key, self.id)
+
+        def deliver(batch: Batch) -> None:
+            batch.deliver(proxy_for(batch.directory, self.id).id, self.id, head, body)
+
+        return ticket, head, deliver
+
+
+def _as_message(said: Said, target: AgentId | str | None) -> UserMessage | UserChatRequest:
+    if not isinstance(said, str | UserMessage | UserChatRequest):
+        raise InvalidMessage(
+            f"A user sends text, a UserMessage or a UserChatRequest, not {type(said).__name__}."
+        )
+    try:
+        if isinstance(said, str):
+            return UserMessage.model_validate({"content": said, "target": target})
+        return said if target is None else said.model_validate({**dict(said), "target": target})
+    except ValidationError as error:
+        raise InvalidMessage(f"The message is not valid: {explain(error)}.") from None
+
+
+def _check_answer(value: Any, schema: dict[str, Any]) -> None:
+    from jsonschema import Draft202012Validator
+    from jsonschema.exceptions import best_match
+    from referencing import Registry
+
+    # With an empty registry, a `$ref` in a stored schema can never be fetched from anywhere.
+    if problem := best_match(Draft202012Validator(schema, registry=Registry()).iter_errors(value)):
+        field = ".".join(map(str, problem.absolute_path))
+        raise InvalidMessage(
+            f"The answer does not fit the question: {field}{': ' if field else ''}{problem.message[:300]}."
+        )
+
+
+def _question(stored: StoredQuestion) -> Question:
+    asked_at = moment(stored["asked_at"])
+    return Question(stored["id"], stored["text"], stored["schema"], stored["conversation"], asked_at)
+
+
+def _read_event(fields: list[bytes], cursor: str) -> UserEvent | None:
+    name, conversation, ends_turn, body = fields[1].decode(), fields[3].decode(), fields[5] == b"1", fields[7]
+    if name == CHUNK:
+        return UserEvent("chunk", Chunk(body.decode()), conversation, cursor)
+    if name == RESET:
+        return UserEvent("reset", Reset(), conversation, cursor)
+    if name in ("(question)", "(question_closed)"):
+        kind: EventKind = "question" if name == "(question)" else "question_closed"
+        return UserEvent(kind, _question(orjson.loads(body)), conversation, cursor)
+    if name in _SHOWN:
+        return UserEvent(
+            _SHOWN[name][0], decode(_SHOWN[name][1], name, body), conversation, cursor, ends_turn
+        )
+    return None

@@ -1,0 +1,1 @@
+"""One attempt at one message: the choice of a handler, its `Context`, and what follows a failure."""

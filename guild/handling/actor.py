@@ -1,0 +1,157 @@
+"""The user's object behind an instance, and its state."""
+
+import asyncio
+import inspect
+from typing import TYPE_CHECKING, Any
+
+from guild.core.agent import AgentMetadata, BaseAgent, being_made
+from guild.core.codec import codec_for
+from guild.core.errors import DefinitionError, LimitExceeded, StateError, describe
+from guild.core.ids import AgentId
+from guild.core.settings import Settings
+from guild.outbound.declarations import Hosting
+
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
+
+
+class Actor:
+    __slots__ = ("_foreign", "_hosting", "_key", "_settings", "agent", "clean", "good", "saved")
+
+    def __init__(self, hosting: Hosting, key: str, settings: Settings) -> None:
+        self._hosting = hosting
+        self._key = key
+        self._settings = settings
+        self._foreign = b""
+        """Stored fields that only newer code knows, as a JSON object. They are written back as they were."""
+        self.agent: BaseAgent | None = None
+        self.saved: bytes | None = None
+        """The state that Redis has, or will have once the queued changes are committed, if known."""
+        self.good: bytes | None = None
+        """The state to go back to when a handler fails."""
+        self.clean = False
+        """Whether `agent` exists and holds exactly that state."""
+
+    @property
+    def needs_closing(self) -> bool:
+        return self.agent is not None and type(self.agent).close is not BaseAgent.close
+
+    async def prepare(self, state: bytes | None = None) -> BaseAgent:
+        """The agent, with its last good state, or with the one given."""
+        if self.agent is None:
+            self.agent = await self._start()
+        elif state is None:
+            state = self.good
+        if state:
+            await self._load(self.agent, state)
+        return self.agent
+
+    def dump(self, agent: BaseAgent) -> bytes | None:
+        """The state model's JSON. For an agent with `save_state`, use `snapshot`."""
+        codec = self._hosting.blueprint.state_codec
+        if codec is None:
+            if "state" in agent.__dict__:
+                raise DefinitionError(
+                    f"{type(agent).__name__} sets self.state, which would never be saved. "
+                    "Annotate it in the class, as in `state: YourModel`."
+                )
+            return None
+        state = codec.dump(agent.state, self._settings.max_nesting)
+        if self._foreign:
+            state = self._foreign if state == b"{}" else state[:-1] + b"," + self._foreign[1:]
+        return self._checked(state)
+
+    async def snapshot(self, agent: BaseAgent) -> bytes | None:
+        if not self._hosting.blueprint.custom_state:
+            return self.dump(agent)
+        return self._checked(codec_for(Any).dump(dict(await agent.save_state()), self._settings.max_nesting))
+
+    def keep(self, state: bytes | None) -> bytes | None:
+        """Make this the last good state, and return it if Redis needs to be told."""
+        changed = state != self.saved
+        self.saved = self.good = state
+        return state if changed else None
+
+    def go_back_to(self, state: bytes | None) -> None:
+        self.saved, self.good, self.clean = None, state, False
+
+    async def forget(self, log: "FilteringBoundLogger") -> None:
+        await self.close(log)
+        self.go_back_to(None)
+        self._foreign = b""
+
+    async def close(self, log: "FilteringBoundLogger") -> None:
+        agent, self.agent, self.clean = self.agent, None, False
+        if agent is not None:
+            try:
+                async with asyncio.timeout(self._settings.grace):
+                    await agent.close()
+            except Exception:
+                log.exception("close() failed", agent=str(agent.id))
+
+    def _checked(self, state: bytes) -> bytes:
+        if len(state) > self._settings.max_state_bytes:
+            raise LimitExceeded(
+                "max_state_bytes",
+                f"The state is {len(state)} bytes, over {self._settings.max_state_bytes}. "
+                "Spread it over more keys, or store the bulk elsewhere.",
+            )
+        return state
+
+    async def _start(self) -> BaseAgent:
+        hosting, blueprint = self._hosting, self._hosting.blueprint
+        agent = await self._make()
+        if blueprint.state_class and "state" not in agent.__dict__:
+            agent.state = blueprint.state_class()
+        if self._key in hosting.ready_made:
+            if self._key not in hosting.first_states:
+                hosting.first_states[self._key] = await self.snapshot(agent)
+            self.good = self.good or hosting.first_states[self._key]
+        if self.good:
+            await self._load(agent, self.good)
+        if type(agent).on_start is not BaseAgent.on_start or not self.good:
+            await agent.on_start()
+            self.good = await self.snapshot(agent)
+        return agent
+
+    async def _make(self) -> BaseAgent:
+        hosting, spec = self._hosting, self._hosting.spec
+        agent_id = AgentId(spec.id, self._key)
+        metadata = AgentMetadata(spec.id, self._key, spec.name, spec.description)
+        agent = hosting.ready_made.get(self._key)
+        if agent is None:
+            token = being_made.set((agent_id, metadata, hosting.props))
+            try:
+                made = hosting.factory(agent_id) if hosting.factory else hosting.blueprint.cls()
+                agent = await made if inspect.isawaitable(made) else made
+            finally:
+                being_made.reset(token)
+        if not isinstance(agent, hosting.blueprint.cls):
+            raise DefinitionError(
+                f"The factory of {spec.id!r} returned {type(agent).__name__}. "
+                f"Return a {hosting.blueprint.cls.__name__}, or register the class that it makes."
+            )
+        agent.id, agent.metadata = agent_id, metadata
+        agent.__dict__.setdefault("props", hosting.props)
+        return agent
+
+    async def _load(self, agent: BaseAgent, state: bytes) -> None:
+        blueprint = self._hosting.blueprint
+        try:
+            if blueprint.custom_state:
+                await agent.load_state(codec_for(Any).load(state))
+            elif blueprint.state_codec:
+                agent.state = blueprint.state_codec.load(state)
+                if self._hosting.outdated:
+                    self._keep_foreign_fields(agent, state)
+        except Exception as error:
+            raise StateError(
+                f"The stored state of {agent.id} cannot be loaded, and was left as it is. {describe(error)} "
+                "Give new fields a default, or convert old state in a model_validator(mode='before')."
+            ) from error
+
+    def _keep_foreign_fields(self, agent: BaseAgent, state: bytes) -> None:
+        self._foreign, data = b"", codec_for(Any)
+        known = data.load(self.dump(agent) or b"{}")
+        if foreign := {name: value for name, value in data.load(state).items() if name not in known}:
+            self._foreign = data.dump(foreign, self._settings.max_nesting)

@@ -1,0 +1,1 @@
+"""Turns sends into a batch of writes, for clients and workers alike."""

@@ -1,0 +1,206 @@
+"""Turns what a handler or a client wants to send into writes, by one version of the directory.
+
+Callers keep an `Effect`, not its writes, so that a batch can be built again after the directory
+has changed.
+"""
+
+from collections.abc import Callable
+from time import time_ns
+from typing import Any, TypedDict
+
+from guild.core.codec import plain_json
+from guild.core.directory import Directory, subscribers
+from guild.core.durations import milliseconds
+from guild.core.envelope import FORMAT, Head, Reply
+from guild.core.ids import AgentId, derive_id, partition_of
+from guild.core.outcomes import FAILURE, FailureKind
+from guild.core.settings import Settings
+from guild.streams.effects import Effects, Value
+from guild.streams.keys import Keys
+
+Effect = Callable[["Batch"], Any]
+
+# What a client can hear of a request before its outcome. No message type has a bracket in its name.
+AGREED, CHUNK, RESET = "(agreed)", "(chunk)", "(reset)"
+
+_OUTCOMES_TTL_MS = 300_000
+_PIECES_KEPT = 10_000
+
+
+class StoredQuestion(TypedDict):
+    """An open question. Part of the storage format."""
+
+    id: str  # also of the timer that holds its deadline
+    user: str
+    text: str
+    schema: dict[str, Any]
+    conversation: str
+    asked_at: int
+    journal: str
+    slot: int
+    turn: str | None  # the timer that is paused until the question closes
+
+
+def failure_body(kind: FailureKind, message: str) -> bytes:
+    return plain_json({"kind": kind, "message": message})
+
+
+class Batch(Effects):
+    """With `strict`, an unknown recipient raises. Without, its message becomes a dead letter."""
+
+    def __init__(self, keys: Keys, directory: Directory, settings: Settings, *, strict: bool) -> None:
+        super().__init__(keys)
+        self.directory = directory
+        self.settings = settings
+        self.load: dict[str, int] = {}
+        """How many messages each agent gets."""
+        self._strict = strict
+        self._topics: dict[str, str] = {}
+        self._clients: dict[str, str] = {}
+
+    def deliver(self, agent: str, key: str, head: Head | bytes, body: bytes) -> None:
+        written = head if isinstance(head, bytes) else plain_json(head)
+        info = self.directory[agent] if self._strict else self.directory.agents.get(agent)
+        if info is None:
+            error = f"The agent {agent!r} was removed. Add it again, and retry this dead letter."
+            return self.add_dead_letter(agent, key, written, body, reason="unknown_agent", error=error)
+        self.add_message(self.keys.inbox(agent, partition_of(key, info.partitions)), key, written, body)
+        self.load[agent] = self.load.get(agent, 0) + 1
+        return None
+
+    def deliver_after(self, to: AgentId, head: Head, body: bytes, delay_ms: int) -> None:
+        if not delay_ms:
+            self.deliver(to.type, to.key, head, body)
+            return
+        # Timers that are due together fire in the order of their ids, so these start with the time.
+        timer_id = f"{time_ns():x}{len(self.args):08x}{head['id']}"
+        self.schedule(timer_id, delay_ms, "deliver", agent=to.type, key=to.key, head=head, body=body.decode())
+        self.add_member(self.keys.delayed(head["conv"]), timer_id)
+
+    def publish(
+        self, topic: str, source: str, head: Head, body: bytes, publisher: tuple[str, str] | None
+    ) -> None:
+        written = plain_json(head)
+        log = self._topics.get(topic) or self._topics.setdefault(topic, self.keys.topic_log(topic))
+        self.add_message(log, source, written, body)
+        for instance in subscribers(self.directory, topic, source, head.get("user")):
+            if instance != publisher:
+                self.deliver(*instance, written, body)
+
+    def answer(self, reply: Reply, name: str, body: bytes, cause: Head, sender: str | None = None) -> None:
+        """Give a request its outcome, unless it has one. `cause` says in which conversation."""
+        if reply.get("timed"):
+            with self.if_claimed(reply["id"]):
+                self._give(reply, name, body, cause, sender)
+        else:
+            self._give(reply, name, body, cause, sender)
+
+    def _give(self, reply: Reply, name: str, body: bytes, cause: Head, sender: str | None) -> None:
+        if reply.get("kept"):
+            kept, ttl = self.keys.kept(reply["id"]), self.settings.idempotency_ttl
+            self.add_outcome(kept, ttl, name, body)
+            if "user" in cause:
+                self.list_until(self.keys.kept_for(cause["user"]), kept, milliseconds(ttl))
+        if "client" in reply:
+            self.tell_client(reply, name, body)
+        elif "journal" in reply:
+            self.tell_journal(reply["journal"], f"o{reply['slot']}", name.encode() + b" " + body)
+        elif "inbox" in reply:
+            agent, _, key = reply["inbox"].partition("/")
+            self.deliver(agent, key, _outcome_head(reply, name, cause, sender), body)
+
+    def answer_later(self, reply: Reply, name: str, body: bytes, cause: Head, delay_ms: int) -> None:
+        """Set the outcome that a timed request gets unless another comes first."""
+        self.schedule(
+            reply["id"], delay_ms, "outcome", reply=reply, type=name, body=body.decode(), cause=cause
+        )
+
+    def time_out_later(self, reply: Reply, awaited: str, cause: Head, delay_ms: int) -> None:
+        body = failure_body("timeout", f"Waited {delay_ms / 1000:g} s for {awaited}.")
+        self.answer_later(reply, FAILURE, body, cause, delay_ms)
+
+    def agree(self, reply: Reply) -> None:
+        if "client" in reply:
+            self.tell_client(reply, AGREED, b"")
+        elif "journal" in reply:
+            with self.if_pending(reply["id"]):
+                self.tell_journal(reply["journal"], f"a{reply['slot']}", b"")
+
+    def tell_client(self, reply: Reply, name: str, body: bytes) -> None:
+        client = reply["client"]
+        stream = self._clients.get(client) or self._clients.setdefault(client, self.keys.outcomes(client))
+        self.add_message(stream, reply["id"], name, body)
+
+    def show(self, user: str, name: str, body: bytes, conversation: str, *, ends_turn: bool = False) -> None:
+        """Add to what a user's screens follow. Pieces have a log of their own, which expires sooner."""
+        settings = self.settings
+        if name in (CHUNK, RESET):
+            log = self.keys.pieces(user), _PIECES_KEPT, settings.piece_ttl
+        else:
+            log = self.keys.events(user), settings.user_events_length, settings.user_events_ttl
+        self.add_event(*log, name, conversation, ends_turn, body)
+
+    def open_question(self, question: StoredQuestion, timeout_ms: int) -> None:
+        record = plain_json(question)
+        self.put(self.keys.questions(question["user"]), question["id"], record)
+        self.schedule(question["id"], timeout_ms, "question", question=question, timeout=timeout_ms)
+        self.show(question["user"], "(question)", record, question["conversation"])
+        if question["turn"]:
+            self.pause_timer(question["turn"])
+
+    def close_question(self, question: StoredQuestion, name: str | None = None, body: bytes = b"") -> int:
+        """Give its handler this outcome, if any. Returns the guard that fails if it was closed before."""
+        with self.if_claimed(question["id"]) as guard:
+            self.drop(self.keys.questions(question["user"]), question["id"])
+            self.show(question["user"], "(question_closed)", plain_json(question), question["conversation"])
+            if question["turn"]:
+                self.resume_timer(question["turn"])
+            if name:
+                self.tell_journal(question["journal"], f"o{question['slot']}", name.encode() + b" " + body)
+        return guard
+
+    def add_dead_letter(
+        self, agent: str, key: Value, head: Value, body: bytes, *, reason: str, error: str, attempts: int = 0
+    ) -> None:
+        """Make a dead letter."""
+        why = ("reason", reason, "error", error, "attempts", str(attempts))
+        self.add_entry(self.keys.dead, "agent", agent, "key", key, *why, "head", head, "body", body)
+
+    def cancel_conversation(self, conversation_id: str) -> None:
+        self.cancel(conversation_id, milliseconds(self.settings.cancel_ttl))
+
+    def schedule(self, timer_id: str, delay_ms: int, kind: str, **data: Any) -> None:
+        """`timers.py` says what each kind does when it fires."""
+        self.set_timer(timer_id, delay_ms, plain_json({"kind": kind, **data}))
+
+    def seal(self) -> None:
+        """Do once for the whole batch what each event and answer would otherwise repeat."""
+        settings = self.settings
+        for topic, log in self._topics.items():
+            self.cap(log, settings.topic_log_length)
+            self.expire(log, ttl_ms := milliseconds(settings.topic_log_ttl))
+            self.list_until(self.keys.topics, topic, ttl_ms)
+            self.ring(self.keys.news, self.keys.name_of(log))
+        for stream in self._clients.values():
+            self.expire(stream, _OUTCOMES_TTL_MS)
+
+
+def new_head(message_id: str, name: str, user: str | None = None) -> Head:
+    """For the first message of a conversation, which takes its id."""
+    head: Head = {"v": FORMAT, "id": message_id, "type": name, "conv": message_id}
+    if user:
+        head["user"] = user
+    return head
+
+
+def _outcome_head(reply: Reply, name: str, cause: Head, sender: str | None) -> Head:
+    head = new_head(derive_id(f"{reply['id']} outcome {cause['conv']}"), name, cause.get("user"))
+    head["conv"], head["parent"], head["re"] = cause["conv"], cause["id"], reply["id"]
+    if sender:
+        head["sender"] = sender
+    if hops := reply.get("hops"):
+        head["hops"] = hops
+    for field in ("spell", "trace"):
+        if field in cause:
+            head[field] = cause[field]
+    return head

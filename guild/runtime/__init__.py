@@ -1,1 +1,0 @@
-"""Clients and workers: what moves a message from a send to a commit."""

@@ -1,0 +1,135 @@
+"""A worker's `/healthz`, `/readyz` and `/metrics`.
+
+They are served from threads. A handler may block the event loop for up to `blocked_loop_limit`, and a
+liveness probe that went unanswered meanwhile would get the worker killed for it.
+"""
+
+import asyncio
+import socket
+import threading
+from collections.abc import AsyncIterator
+from concurrent.futures import CancelledError
+from contextlib import asynccontextmanager, suppress
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
+from time import monotonic
+from typing import NamedTuple
+
+from guild.admin import Admin
+from guild.api.guild import Guild
+from guild.core.errors import GuildError, InvalidValue
+from guild.telemetry.switch import INSTALL_EXTRA
+
+# Together they stay under the 10 s that Prometheus gives a scrape.
+_REDIS_PATIENCE = 3.0
+_LOOP_PATIENCE = 5.0
+
+
+class _Answer(NamedTuple):
+    code: int
+    text: str
+    content_type: str = "text/plain; charset=utf-8"
+
+
+@asynccontextmanager
+async def serving_probes(guild: Guild, host: str, port: int) -> AsyncIterator[None]:
+    """Enter it before the guild, so that it answers during the start and the drain."""
+    probes = _Probes(guild)
+    try:
+        server = _Server(host, port, probes)
+    except (OSError, TypeError) as error:  # The second is for a name that cannot be encoded.
+        raise InvalidValue(
+            f"Cannot serve probes at {host}:{port}: {error}. Choose another --probe-port or --probe-host."
+        ) from None
+    pulse = asyncio.create_task(probes.keep_pulse(), name="guild-pulse")
+    threading.Thread(target=server.serve_forever, args=[0.1], name="guild-probes", daemon=True).start()
+    try:
+        yield
+    finally:
+        pulse.cancel()
+        await asyncio.to_thread(server.shutdown)
+        server.server_close()
+
+
+class _Probes:
+    def __init__(self, guild: Guild) -> None:
+        self._guild = guild
+        self._loop = asyncio.get_running_loop()
+        self._limit = guild.settings.blocked_loop_limit
+        self._pulse_at = monotonic()
+
+    async def keep_pulse(self) -> None:
+        while True:
+            self._pulse_at = monotonic()
+            await asyncio.sleep(min(self._limit / 4, 1.0))
+
+    def answer(self, path: str) -> _Answer:
+        """Called in a request's thread."""
+        match path:
+            case "/healthz":
+                # Redis is not asked, because a restart would not bring it back.
+                if monotonic() - self._pulse_at > self._limit:
+                    return _Answer(503, "The event loop is blocked for over settings.blocked_loop_limit.\n")
+                return _Answer(200, "ok\n")
+            case "/readyz":
+                if (worker := self._guild._worker) and worker.healthy:
+                    return _Answer(200, "ok\n")
+                return _Answer(503, "The worker is starting, draining, or out of touch with Redis.\n")
+            case "/metrics" | "/metrics/worker":
+                scrape = asyncio.run_coroutine_threadsafe(self._scrape(path == "/metrics"), self._loop)
+                try:
+                    return scrape.result(_REDIS_PATIENCE + _LOOP_PATIENCE)
+                except (TimeoutError, CancelledError):
+                    scrape.cancel()
+                    return _Answer(503, "The event loop is blocked, or has ended.\n")
+        return _Answer(404, "There are /healthz, /readyz, /metrics and /metrics/worker.\n")
+
+    async def _scrape(self, whole_guild: bool) -> _Answer:
+        try:
+            from guild.telemetry import metrics
+        except ModuleNotFoundError as error:
+            return _Answer(501, f"Metrics need {error.name}. {INSTALL_EXTRA}\n")
+        guild, status = self._guild, None
+        found = list(metrics.of_worker(guild.id, guild._worker))
+        if whole_guild:
+            with suppress(GuildError, TimeoutError):
+                async with asyncio.timeout(_REDIS_PATIENCE):
+                    status = await Admin(guild).status()
+            found += metrics.of_guild(guild.id, status)
+        return _Answer(200, metrics.render(found).decode(), metrics.CONTENT_TYPE)
+
+
+class _Server(ThreadingTCPServer):
+    """Not `HTTPServer`, which looks its own name up in DNS before it listens."""
+
+    allow_reuse_address = daemon_threads = True
+    request_queue_size = 64
+
+    def __init__(self, host: str, port: int, probes: _Probes) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self.probes = probes
+        super().__init__((host, port), _Request)
+
+
+class _Request(BaseHTTPRequestHandler):
+    server: _Server
+    timeout = 10
+
+    def handle(self) -> None:
+        with suppress(ConnectionError):  # A prober that has given up.
+            super().handle()
+
+    def do_GET(self) -> None:
+        answer = self.server.probes.answer(self.path.partition("?")[0])
+        body = answer.text.encode()
+        self.send_response(answer.code)
+        self.send_header("Content-Type", answer.content_type)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, format: str, *args: object) -> None:
+        """A line for each probe would drown the worker's log."""

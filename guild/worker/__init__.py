@@ -1,0 +1,1 @@
+"""Decides who runs what, and when: leases, inboxes, scheduling and commits."""
