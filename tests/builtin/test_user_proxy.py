@@ -13,11 +13,13 @@ from guild import (
     AskTimeout,
     Cancelled,
     ChatRequest,
+    Context,
     Guild,
     GuildError,
     ImagePart,
     Refused,
     RemoteError,
+    Route,
     SystemAlert,
     TextPart,
     UserChatRequest,
@@ -304,3 +306,37 @@ async def test_a_handler_that_takes_any_type_gets_a_chat_request(url):
     spec = spec_of(proxy=(UserProxyAgent, {"properties": {"default_target": "curious"}}), curious=Curious)
     async with Guild.run(spec, url) as guild:
         assert (await guild.user("ann").ask("hi")).text == "ChatRequest"
+
+
+async def test_a_turn_for_a_topic_survives_the_timeout_of_the_turn_before_it(redis_url):
+    heard = []
+
+    class Silent(Agent):
+        @rpc
+        async def chat(self, message: ChatRequest, ctx: Context) -> str:
+            await ctx.sleep(3600)
+            return ""
+
+    class Notes(Agent):
+        @event
+        async def note(self, message: ChatRequest, ctx: Context) -> None:
+            heard.append(ctx.conversation_id)
+
+    spec = spec_of(
+        silent=Silent,
+        notes=(Notes, {"topics": ["notes"]}),
+        proxy=(UserProxyAgent, {"properties": {"default_target": "silent", "turn_timeout": 0.5}}),
+        routes=[Route(when='text = "note"', topic="notes")],
+    )
+    async with Guild.run(spec, redis_url) as guild:
+        alice = guild.user("alice")
+        await alice.send("hello")
+        receipt = await alice.send("note")
+        async with asyncio.timeout(10):
+            await anext(
+                each
+                async for each in alice.events("0")
+                if each.ends_turn and each.conversation_id == receipt.conversation_id
+            )
+        await guild.wait_idle(timeout=10)
+        assert heard == [receipt.conversation_id]

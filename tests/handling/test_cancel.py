@@ -5,9 +5,10 @@ from contextlib import suppress
 
 import pytest
 
-from guild import Agent, Cancelled, ChatRequest, Context, Guild, QuestionClosed, UserProxyAgent, rpc
+from guild import Agent, Cancelled, ChatRequest, Context, Guild, QuestionClosed, UserProxyAgent, event, rpc
+from guild.journal.journal import Journal
 from tests.support.guilds import spec_of
-from tests.support.scripted import Go, Note, Resume, guild_of, leftovers, notes
+from tests.support.scripted import Count, Go, Note, Resume, guild_of, leftovers, notes
 from tests.support.waiting import eventually
 
 
@@ -144,3 +145,55 @@ async def test_a_user_cancels_their_turns_and_the_next_one_goes_on(url):
         assert (await ann.ask("next")).text == "next"
         assert await ann.questions() == []
         assert "queued" not in [entry.text for entry in await ann.history()]
+
+
+async def test_a_cancel_while_the_journal_loads_still_withdraws_its_question(redis_url, monkeypatch):
+    class Asker(Agent):
+        @event
+        async def start(self, message: Go, ctx: Context) -> None:
+            await ctx.ask_user("Well?", user_id="alice")
+
+    loading, load = asyncio.Event(), Journal.load
+
+    async def slow_the_first_time(journal):
+        if not loading.is_set():
+            journal.loading = True
+            loading.set()
+            await asyncio.Event().wait()
+        await load(journal)
+
+    spec = spec_of(asker=Asker, proxy=UserProxyAgent)
+    async with Guild.run(spec, redis_url) as guild:
+        receipt = await guild.send("asker", Go())
+        await guild.wait_idle(timeout=10)
+    monkeypatch.setattr(Journal, "load", slow_the_first_time)
+    async with Guild.run(spec, redis_url) as guild:
+        await loading.wait()
+        await guild.cancel(receipt.conversation_id)
+
+        async def withdrawn():
+            return not await guild.user("alice").questions()
+
+        await eventually(withdrawn, 5)
+
+
+async def test_a_rewind_to_before_the_first_state_doubles_nothing(redis_url, redis_server):
+    class Counter(Agent):
+        state: Count
+
+        @event
+        async def count(self, message: Note, ctx: Context) -> None:
+            self.state.total += 1
+
+    class Front(Agent):
+        @event
+        async def start(self, message: Go, ctx: Context) -> None:
+            conversation = await ctx.send("counter", Resume(), detach=True)
+            await ctx.send("counter", Note())
+            with redis_server.client() as client:  # A cancel whose signal is still on its way.
+                client.zadd(ctx._run.tenure.keys.cancelled, {conversation: 10**14})
+
+    async with Guild.run(spec_of(counter=Counter, front=Front), redis_url) as guild:
+        await guild.send("front", Go())
+        await guild.wait_idle(timeout=10)
+        assert await guild.state("counter") == {"total": 1}

@@ -294,3 +294,27 @@ async def test_two_that_ask_each_other_at_the_same_moment_time_out_and_stay_usab
         assert ends != ["usable"] * 2
         assert all(end in (timeout, "usable") for end, timeout in zip(ends, timeouts, strict=True))
         assert [await guild.ask(f"main/{key}", Go()) for key in "ab"] == ["usable"] * 2
+
+
+async def test_a_superseded_handler_whose_step_hangs_still_times_out(redis_url):
+    started = asyncio.Event()
+
+    async def hang():
+        started.set()
+        await asyncio.Event().wait()
+
+    class Search(Agent):
+        @rpc(busy="supersede", timeout=1)
+        async def search(self, message: Go, ctx: Context) -> str:
+            if message.text == "1":
+                await ctx.step("hang", hang)
+            return message.text
+
+    async with Guild.run(spec_of(search=Search, settings={"grace": 0.1}), redis_url) as guild:
+        first = asyncio.ensure_future(guild.ask("search", Go(text="1"), timeout=5))
+        await started.wait()
+        second, lost = await asyncio.gather(
+            guild.ask("search", Go(text="2"), timeout=5), first, return_exceptions=True
+        )
+        assert second == "2"
+        assert isinstance(lost, Superseded)

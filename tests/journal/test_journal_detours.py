@@ -5,9 +5,10 @@ from contextlib import nullcontext, suppress
 
 import pytest
 
-from guild import Guild, RemoteError
+from guild import Agent, Context, Guild, RemoteError, event
 from guild.cli.internals import connection_of
-from tests.support.scripted import Go, Note, Resume, across_a_restart, guild_of, notes
+from tests.support.guilds import spec_of
+from tests.support.scripted import Count, Go, Note, Resume, across_a_restart, guild_of, notes
 from tests.support.waiting import eventually
 
 
@@ -270,3 +271,65 @@ async def test_a_wait_that_an_error_cancelled_goes_on_in_the_retry(url):
         await eventually(retried.is_set)
         await guild.send("main", Note(text="here"))
         assert await answer.result() == "here"
+
+
+async def test_a_replayed_wait_that_had_lost_its_race_takes_no_message(redis_url):
+    class Order(Agent):
+        state: Count
+
+        @event
+        async def start(self, message: Go, ctx: Context) -> None:
+            waits = [asyncio.ensure_future(ctx.wait_for(cls)) for cls in (Note, Resume)]
+            _, losers = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            for loser in losers:
+                loser.cancel()
+            await ctx.flush()
+            if ctx.attempt == 1:
+                won.set()
+                await stop_sent.wait()
+                raise ConnectionError
+
+        @event
+        async def stop(self, message: Note, ctx: Context) -> None:
+            self.state.total += 1
+
+    won, stop_sent = asyncio.Event(), asyncio.Event()
+    async with Guild.run(spec_of(order=Order, settings={"retry_delay": 0.3}), redis_url) as guild:
+        await guild.send("order", Go())
+        await guild.send("order", Resume())
+        await won.wait()
+        await guild.send("order", Note())
+        stop_sent.set()
+        await guild.wait_idle(timeout=10)
+        assert await guild.state("order") == {"total": 1}
+
+
+async def test_a_retry_does_not_take_back_the_state_that_went_with_a_send(redis_url):
+    def ship():
+        raise ConnectionError
+
+    class Shop(Agent):
+        state: Count
+
+        @event
+        async def start(self, message: Go, ctx: Context) -> None:
+            try:
+                await ctx.step("ship", ship)
+            except ConnectionError:
+                self.state.total -= 1
+                await ctx.send("customer", Resume())
+                await ctx.flush()
+                raise
+
+    class Customer(Agent):
+        state: Count
+
+        @event
+        async def refund(self, message: Resume, ctx: Context) -> None:
+            self.state.total += 1
+
+    async with Guild.run(spec_of(shop=Shop, customer=Customer), redis_url) as guild:
+        await guild.send("shop", Go())
+        await guild.wait_idle(timeout=10)
+        assert await guild.state("customer") == {"total": 1}
+        assert await guild.state("shop") == {"total": -1}

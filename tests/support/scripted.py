@@ -26,6 +26,10 @@ class Notes(BaseModel):
     texts: list[str] = []
 
 
+class Count(BaseModel):
+    total: int = 0
+
+
 class Peer(Agent):
     """Keeps all that it is sent or asked, so that its state shows a lost or doubled message."""
 
