@@ -10,6 +10,7 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 from guild.builtin.llm_tools import read_reference
 from guild.core.agent import BaseAgentProps
 from guild.core.durations import Seconds
+from guild.core.extras import install_hint
 
 _OWN_OPTIONS = frozenset({"model", "messages", "stream", "tools", "tool_choice", "n"})
 
@@ -72,7 +73,7 @@ class LLMAgentProps(BaseAgentProps):
     @model_validator(mode="after")
     def _check_sdk(self) -> Self:
         if find_spec("openai") is None:
-            raise ValueError("LLMAgent needs the openai package. Run: pip install 'guild-agents[llm]'")
+            raise ValueError(f"LLMAgent needs the openai package. Run: {install_hint('llm')}")
         return self
 
     def agent_references(self) -> dict[str, list[str]]:

@@ -10,6 +10,7 @@ from guild.cli import loop, output
 from guild.cli.options import GuildArgument, JsonOption, UrlOption
 from guild.cli.stopping import serve_until_signalled
 from guild.core.errors import GuildError, InvalidValue
+from guild.core.extras import install_hint
 
 
 def _limit(name: str, metavar: str, text: str) -> Any:
@@ -122,5 +123,5 @@ def _gateway_extra() -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise GuildError(
-            f"The gateway needs {error.name}. Install it with: pip install 'guild-agents[gateway]'"
+            f"The gateway needs {error.name}. Install it with: {install_hint('gateway')}"
         ) from None

@@ -11,6 +11,7 @@ import typer
 
 from guild.cli import output
 from guild.core.errors import GuildError, InvalidValue
+from guild.core.extras import install_hint
 
 
 def init(
@@ -19,7 +20,7 @@ def init(
     """Write a small project that runs, with a test. It overwrites nothing."""
     written = write_project(folder)
     enter = [] if folder.resolve() == Path.cwd() else [f"cd {shlex.quote(str(folder))}"]
-    steps = [*enter, "guild chat guild.yaml --user alice", "pytest    # needs the extra guild-agents[test]"]
+    steps = [*enter, "guild chat guild.yaml --user alice", f"pytest    # first: {install_hint('test')}"]
     output.show(f"Wrote {', '.join(written)}. Next:\n")
     output.show("\n".join(f"  {step}" for step in steps))
 
