@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from guild.client.locator import GuildSource, Locator, read_source
-from guild.core.errors import BrokerError, Unavailable
+from guild.core.errors import BrokerError
 from guild.core.settings import MIB, Settings
 from guild.outbound.catalog import Catalog
 from guild.streams.broker import Broker
 from guild.streams.dialer import Dialer
-from guild.streams.health import check_version, server_info
+from guild.streams.health import check_version, server_config, server_info
 from guild.streams.keys import Keys
 from guild.streams.rights import missing_rights
 
@@ -58,7 +58,7 @@ async def _findings(broker: Broker, settings: Settings | None) -> AsyncIterator[
         info |= await server_info(broker, section)
     yield _server(info, str(broker.dialer.location))
     if info:
-        yield _persistence(info, await _config(broker, "appendfsync"))
+        yield _persistence(info, await server_config(broker, "appendfsync"))
         yield _eviction(info)
         yield _memory(info)
     if missing := await missing_rights(broker):
@@ -85,17 +85,6 @@ async def _findings(broker: Broker, settings: Settings | None) -> AsyncIterator[
         )
     else:
         yield Finding("guild", "ok", "Every agent has a live worker.")
-
-
-async def _config(broker: Broker, name: str) -> str | None:
-    """None where CONFIG is turned off, as on most hosted servers."""
-    try:
-        reply = await broker.call("CONFIG", "GET", name)
-    except Unavailable:
-        raise
-    except BrokerError:
-        return None
-    return reply[1].decode() if reply else None
 
 
 def _server(info: Info, location: str) -> Finding:

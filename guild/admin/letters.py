@@ -5,12 +5,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from guild.admin.samples import sample_stream
 from guild.client.connection import Connection
 from guild.client.dead_letters import DeadLetter, read_dead_letter
 from guild.core.errors import InvalidMessage, NotFound
 from guild.core.settings import MIB
 from guild.streams.broker import entry_order
+from guild.streams.commands import logs
 
 _NEWEST = 1000
 _AT_ONCE = 200
@@ -25,7 +25,7 @@ class Tally:
 
 async def newest_letters(connection: Connection, most: int = _NEWEST) -> list[DeadLetter]:
     """Newest first. Fewer than `most` if they are large."""
-    entries = await sample_stream(
+    entries = await logs.sample(
         connection.broker, connection.keys.dead, most, newest_first=True, most_bytes=4 * MIB
     )
     return [read_dead_letter(entry) for entry in entries]

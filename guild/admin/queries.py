@@ -8,7 +8,6 @@ from guild.admin.letters import Tally
 from guild.admin.status import Status, read_status
 from guild.admin.trace import Trace, read_trace
 from guild.admin.traffic import Filter, Handled, Missed
-from guild.api.guild import Guild
 from guild.client import dead_letters
 from guild.client.connection import Connection
 from guild.client.dead_letters import DeadLetter, read_dead_letter
@@ -21,16 +20,17 @@ from guild.spec.models import Route
 class Admin:
     """Of an open guild. A result is put together from several reads, so it is not of one instant."""
 
-    def __init__(self, guild: Guild) -> None:
-        self._guild = guild
+    def __init__(self, connection: Connection, guild_id: str) -> None:
+        self._connection = connection
+        self._guild_id = guild_id
 
-    async def _connection(self) -> Connection:
+    async def _refreshed(self) -> Connection:
         """With a fresh directory. A mistyped id must not pass for a guild with nothing wrong."""
-        connection = self._guild._connection
+        connection = self._connection
         await connection.catalog.refresh()
         if not connection.catalog.generation:
             raise NotFound(
-                f"Redis has no guild {self._guild.id!r}. Check the id and the URL, or start a worker."
+                f"Redis has no guild {self._guild_id!r}. Check the id and the URL, or start a worker."
             )
         return connection
 
@@ -39,26 +39,26 @@ class Admin:
 
         A message that nothing holds up is stuck once it is `slow_after` seconds old.
         """
-        return await read_status(await self._connection(), self._guild.id, most=most, slow_after=slow_after)
+        return await read_status(await self._refreshed(), self._guild_id, most=most, slow_after=slow_after)
 
     async def drawing(self) -> Drawing:
         """What the guild has declared to Redis."""
-        catalog = (await self._connection()).catalog
+        catalog = (await self._refreshed()).catalog
         return draw_guild(catalog.directory, map(Route.model_validate, catalog.about.routes))
 
     async def recent(self, most: int, wanted: Filter | None = None) -> list[Handled]:
         """The last attempts that match, oldest first."""
-        return await traffic.recent(await self._connection(), most, wanted or Filter())
+        return await traffic.recent(await self._refreshed(), most, wanted or Filter())
 
     async def follow(self, wanted: Filter | None = None, *, last: int = 0) -> AsyncIterator[Handled | Missed]:
         """The `last` attempts that match, and then each new one."""
-        async for row in traffic.follow(await self._connection(), wanted or Filter(), last=last):
+        async for row in traffic.follow(await self._refreshed(), wanted or Filter(), last=last):
             yield row
 
     async def trace(self, conversation_id: str) -> Trace:
         """Raises `NotFound` if nothing of the conversation is found."""
         check_name(conversation_id, "conversation id")
-        connection = await self._connection()
+        connection = await self._refreshed()
         trace = await read_trace(connection, conversation_id)
         if not trace.spans and not trace.cancelled:
             raise NotFound(
@@ -71,17 +71,17 @@ class Admin:
         self, *, agent: str | None = None, reason: str | None = None
     ) -> AsyncIterator[DeadLetter]:
         """Those that there are now, oldest first. `agent` is an agent or an instance."""
-        async for letter in letters.matching(await self._connection(), agent, reason):
+        async for letter in letters.matching(await self._refreshed(), agent, reason):
             yield letter
 
     async def newest_dead_letters(self, most: int) -> list[DeadLetter]:
-        return await letters.newest_letters(await self._connection(), most)
+        return await letters.newest_letters(await self._refreshed(), most)
 
     async def dead_letter(self, letter_id: str) -> DeadLetter:
-        return read_dead_letter(await dead_letters.find(await self._connection(), letter_id))
+        return read_dead_letter(await dead_letters.find(await self._refreshed(), letter_id))
 
     async def retry_dead(self, ids: Iterable[str]) -> Tally:
-        return await letters.apply_to_each(partial(dead_letters.retry, await self._connection()), ids)
+        return await letters.apply_to_each(partial(dead_letters.retry, await self._refreshed()), ids)
 
     async def discard_dead(self, ids: Iterable[str]) -> Tally:
-        return await letters.apply_to_each(partial(dead_letters.discard, await self._connection()), ids)
+        return await letters.apply_to_each(partial(dead_letters.discard, await self._refreshed()), ids)

@@ -10,13 +10,14 @@ from typing import get_args
 
 from guild.admin import stuck
 from guild.admin.letters import newest_letters
-from guild.admin.samples import guild_time
 from guild.admin.stuck import Stuck
 from guild.admin.traffic import FAILURES, rates
 from guild.admin.unfinished import MOST_RECORDS, Inbox, Unfinished, busy_inboxes, waiting_handlers
 from guild.client.connection import Connection
 from guild.core.directory import WorkerInfo
-from guild.streams.broker import as_dict, entry_order
+from guild.outbound.clock import moment
+from guild.streams.broker import entry_order
+from guild.streams.commands import handled_log, instances, logs, timers
 
 _FRONT = 32
 
@@ -77,14 +78,15 @@ class Status:
 
 async def read_status(connection: Connection, guild_id: str, *, most: int, slow_after: float) -> Status:
     broker, keys, directory = connection.broker, connection.keys, connection.catalog.directory
-    now, skew_ms = await guild_time(broker)
+    now_ms, skew_ms = await timers.guild_time(broker)
+    now = moment(now_ms)
     inboxes = await busy_inboxes(connection, skew_ms)
     fronts = await asyncio.gather(*(inbox.peek(_FRONT) for inbox in inboxes))
     (described, leases), counts, rate, letters = await asyncio.gather(
         broker.roster(), _counts(connection), rates(connection, now), newest_letters(connection)
     )
     waiting_total, dead_total, waiting = await asyncio.gather(
-        broker.call("HLEN", keys.waiting), broker.call("XLEN", keys.dead), waiting_handlers(connection)
+        instances.count_waiting(broker), logs.length(broker, keys.dead), waiting_handlers(connection)
     )
     retries, retrying, retries_sampled = await _retries(inboxes, waiting, most)
 
@@ -142,9 +144,7 @@ async def read_status(connection: Connection, guild_id: str, *, most: int, slow_
 
 async def _counts(connection: Connection) -> defaultdict[str, dict[str, int]]:
     counts: defaultdict[str, dict[str, int]] = defaultdict(dict)
-    for field, count in sorted(
-        as_dict(await connection.broker.call("HGETALL", connection.keys.counts)).items()
-    ):
+    for field, count in sorted((await handled_log.outcome_counts(connection.broker)).items()):
         agent, _, outcome = field.decode().partition(":")
         counts[agent][outcome] = int(count)
     return counts

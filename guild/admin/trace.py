@@ -9,12 +9,12 @@ from datetime import datetime
 import orjson
 
 from guild.admin.letters import newest_letters
-from guild.admin.samples import guild_time
 from guild.admin.traffic import Filter, Handled, recent
 from guild.admin.unfinished import MOST_RECORDS, Inbox, Unfinished, busy_inboxes, waiting_handlers
 from guild.client.connection import Connection
 from guild.core.ids import partition_of
 from guild.outbound.clock import moment
+from guild.streams.commands import timers
 
 _MOST_ROWS = 5000
 _MOST_DELAYED = 200
@@ -52,7 +52,8 @@ class Trace:
 
 async def read_trace(connection: Connection, conversation_id: str) -> Trace:
     broker = connection.broker
-    now, skew_ms = await guild_time(broker)
+    now_ms, skew_ms = await timers.guild_time(broker)
+    now = moment(now_ms)
     rows = await recent(connection, _MOST_ROWS + 1, Filter(conversation_id=conversation_id))
     unfinished = await _in_inboxes(connection, conversation_id, rows, skew_ms)
     spans = _spans(rows[-_MOST_ROWS:], unfinished + await _delayed(connection, conversation_id))
@@ -60,7 +61,7 @@ async def read_trace(connection: Connection, conversation_id: str) -> Trace:
         for letter in await newest_letters(connection):
             if span := spans.get((letter.message_id, str(letter.agent))):
                 span.dead_letter_id = letter.id
-    cancelled = await broker.call("ZSCORE", connection.keys.cancelled, conversation_id) is not None
+    cancelled = await timers.is_cancelled(broker, conversation_id)
     return Trace(conversation_id, now, cancelled, list(in_tree_order(spans.values())), len(rows) > _MOST_ROWS)
 
 
@@ -126,13 +127,11 @@ async def _in_inboxes(
 
 
 async def _delayed(connection: Connection, conversation_id: str) -> list[Unfinished]:
-    call, keys, messages = connection.broker.call, connection.keys, []
-    for timer_id in (await call("SMEMBERS", keys.delayed(conversation_id)))[:_MOST_DELAYED]:
-        due, data = await asyncio.gather(
-            call("ZSCORE", keys.timers, timer_id), call("HGET", keys.timer_data, timer_id)
-        )
-        if due and data:
+    broker, messages = connection.broker, []
+    for timer_id in (await timers.delayed_sends(broker, conversation_id))[:_MOST_DELAYED]:
+        if found := await timers.find(broker, timer_id):
+            due, data = found
             timer = orjson.loads(data)
-            message = Unfinished.of(f"{timer['agent']}/{timer['key']}", timer["head"], moment(float(due)))
+            message = Unfinished.of(f"{timer['agent']}/{timer['key']}", timer["head"], moment(due))
             messages.append(replace(message, state="delayed"))
     return messages

@@ -14,7 +14,8 @@ import orjson
 from guild.client.connection import Connection
 from guild.outbound.clock import moment
 from guild.streams.broker import Entry, entry_order
-from guild.worker.committer import LOG_COLUMNS
+from guild.streams.commands import handled_log
+from guild.streams.commands.handled_log import LOG_COLUMNS
 
 FAILURES = ("retried", "failed", "dead")
 """The outcomes of a run that went wrong. A refusal is an answer, so it is not among them."""
@@ -73,20 +74,16 @@ class Filter:
         )
 
 
-async def last_number(connection: Connection) -> int:
-    return int(await connection.broker.call("HGET", connection.keys.meta, "logged") or 0)
-
-
 async def recent(connection: Connection, most: int, wanted: Filter, end: int | None = None) -> list[Handled]:
     """The last `most` rows that match, up to the number `end`, oldest first."""
-    end = await last_number(connection) if end is None else end
+    end = await handled_log.last_number(connection.broker) if end is None else end
     # Most entries can be passed over without being parsed.
     mark = orjson.dumps(wanted.conversation_id) if wanted.conversation_id else b""
     page_rows = min(most, _PAGE_ROWS) if wanted == Filter() else _PAGE_ROWS
     rows: list[Handled] = []
     while end > 0 and len(rows) < most:
         start = max(end - page_rows, 0)
-        page = await connection.broker.call("XREVRANGE", connection.keys.handled, end, start + 1)
+        page = await handled_log.newest_first(connection.broker, start + 1, end)
         if not page:
             break
         for entry in page:
@@ -98,18 +95,17 @@ async def recent(connection: Connection, most: int, wanted: Filter, end: int | N
 
 async def follow(connection: Connection, wanted: Filter, *, last: int = 0) -> AsyncIterator[Handled | Missed]:
     """The `last` rows that match, and then each new one, for ever."""
-    cursor = await last_number(connection)
+    cursor = await handled_log.last_number(connection.broker)
     for row in await recent(connection, last, wanted, cursor):
         yield row
     while True:
-        end = await last_number(connection)
+        end = await handled_log.last_number(connection.broker)
         cursor = min(cursor, end)  # The count goes back when Redis has lost data.
         if cursor == end:
             await asyncio.sleep(_POLL_SECONDS)
             continue
-        log, call = connection.keys.handled, connection.broker.call
-        page = await call("XRANGE", log, cursor + 1, cursor + _PAGE_ROWS)
-        page = page or await call("XRANGE", log, cursor + 1, "+", "COUNT", 1)
+        page = await handled_log.oldest_first(connection.broker, cursor + 1, cursor + _PAGE_ROWS)
+        page = page or await handled_log.first_from(connection.broker, cursor + 1)
         rows = [row for entry in page for row in _rows(entry) if row.number > cursor]
         if missed := (rows[0].number - 1 if rows else end) - cursor:
             yield Missed(missed)

@@ -10,13 +10,13 @@ from typing import Literal, NamedTuple, Self
 import orjson
 from pydantic import TypeAdapter
 
-from guild.admin.samples import sample_hash, sample_stream
 from guild.client.connection import Connection
 from guild.core.envelope import Head, read_entry
 from guild.core.errors import InvalidMessage
 from guild.handling.mailbox import Progress
 from guild.outbound.clock import moment
 from guild.streams.broker import Entry, entry_order
+from guild.streams.commands import instances, logs
 
 MOST_RECORDS = 20_000
 """Waiting handlers, and messages in hand, that one query reads."""
@@ -69,17 +69,13 @@ class Inbox:
     def _stream(self) -> str:
         return self.connection.keys.inbox(self.agent, self.partition)
 
-    @property
-    def _progress(self) -> str:
-        return self.connection.keys.progress(self.agent, self.partition)
-
     async def in_hand(self, most: int) -> dict[bytes, Progress]:
         """By entry id, the messages that have failed before or have a journal."""
-        records = await sample_hash(self.connection.broker, self._progress, most)
+        records = await instances.sample_progress(self.connection.broker, self.agent, self.partition, most)
         return {entry_id: _read_progress(record) for entry_id, record in records.items()}
 
     async def peek(self, most: int, *, newest_first: bool = False) -> Peek:
-        entries = await sample_stream(self.connection.broker, self._stream, most, newest_first=newest_first)
+        entries = await logs.sample(self.connection.broker, self._stream, most, newest_first=newest_first)
         return Peek(self._arrival(entries[0][0]) if entries else None, await self._explain(entries))
 
     def _arrival(self, entry_id: bytes) -> datetime:
@@ -87,19 +83,19 @@ class Inbox:
 
     async def look_up(self, entry_ids: Iterable[bytes]) -> list[Unfinished]:
         """Those that have not been finished meanwhile."""
-        call = self.connection.broker.call
-        found = await asyncio.gather(*(call("XRANGE", self._stream, each, each) for each in entry_ids))
-        return await self._explain([entry for entries in found for entry in entries])
+        broker = self.connection.broker
+        found = await asyncio.gather(*(logs.find(broker, self._stream, each) for each in entry_ids))
+        return await self._explain([entry for entry in found if entry])
 
     async def _explain(self, entries: Sequence[Entry]) -> list[Unfinished]:
         if not entries:
             return []
-        call = self.connection.broker.call
-        records = await call("HMGET", self._progress, *(entry_id for entry_id, _ in entries))
-        progresses = [_read_progress(record) if record else Progress() for record in records]
-        waits = await call(
-            "HMGET", self.connection.keys.waiting, *(each.journal or "" for each in progresses)
+        broker = self.connection.broker
+        records = await instances.progress(
+            broker, self.agent, self.partition, (entry[0] for entry in entries)
         )
+        progresses = [_read_progress(record) if record else Progress() for record in records]
+        waits = await instances.waits(broker, (each.journal or "" for each in progresses))
         messages = []
         for (entry_id, fields), progress, wait in zip(entries, progresses, waits, strict=True):
             with suppress(InvalidMessage):  # The first worker to read it makes it a dead letter.
@@ -119,19 +115,19 @@ def _explained(message: Unfinished, progress: Progress, wait: bytes | None) -> U
 
 
 async def busy_inboxes(connection: Connection, skew_ms: int) -> list[Inbox]:
-    places = [(agent.id, n) for agent in connection.catalog.directory for n in range(agent.partitions)]
-    call, keys = connection.broker.call, connection.keys
-    lengths = await asyncio.gather(*(call("XLEN", keys.inbox(*place)) for place in places))
+    partitions = [(agent.id, n) for agent in connection.catalog.directory for n in range(agent.partitions)]
+    broker, keys = connection.broker, connection.keys
+    lengths = await asyncio.gather(*(logs.length(broker, keys.inbox(*each)) for each in partitions))
     return [
-        Inbox(connection, *place, length, skew_ms)
-        for place, length in zip(places, lengths, strict=True)
+        Inbox(connection, *partition, length, skew_ms)
+        for partition, length in zip(partitions, lengths, strict=True)
         if length
     ]
 
 
 async def waiting_handlers(connection: Connection) -> dict[str, Unfinished]:
     """By journal id."""
-    records = await sample_hash(connection.broker, connection.keys.waiting, MOST_RECORDS)
+    records = await instances.sample_waits(connection.broker, MOST_RECORDS)
     return {journal.decode(): _read_wait(record) for journal, record in records.items()}
 
 

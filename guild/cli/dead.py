@@ -55,14 +55,14 @@ def list_letters(
     as_json: JsonOption = False,
 ) -> None:
     """List dead letters, oldest first."""
-    from guild.admin import Admin
     from guild.admin.letters import as_data
+    from guild.api.operations import admin_of
     from guild.cli.reports import layout
     from guild.cli.reports.letters import list_report
 
     async def call(guild: "Guild") -> list["DeadLetter"]:
         letters: list[DeadLetter] = []
-        async for letter in Admin(guild).dead_letters(agent=agent, reason=reason):
+        async for letter in admin_of(guild).dead_letters(agent=agent, reason=reason):
             if len(letters) == limit and not everything:
                 output.complain(f"These are only the oldest {limit}. --all lists the rest too.")
                 break
@@ -86,12 +86,12 @@ def show(
     as_json: JsonOption = False,
 ) -> None:
     """Show one dead letter, with its message and its whole error."""
-    from guild.admin import Admin
     from guild.admin.letters import as_data
+    from guild.api.operations import admin_of
     from guild.cli.reports import layout
     from guild.cli.reports.letters import letter_report
 
-    letter = as_operator(source, url, lambda guild: Admin(guild).dead_letter(letter_id))
+    letter = as_operator(source, url, lambda guild: admin_of(guild).dead_letter(letter_id))
     if as_json:
         output.show_json(as_data(letter))
     else:
@@ -109,10 +109,10 @@ def retry(
     as_json: JsonOption = False,
 ) -> None:
     """Put dead letters back at the end of their inboxes."""
-    from guild.admin import Admin
+    from guild.api.operations import admin_of
 
     chosen = _choose(source, url, ids, everything, agent, reason)
-    _report("Retried", as_operator(source, url, lambda guild: Admin(guild).retry_dead(chosen)), as_json)
+    _report("Retried", as_operator(source, url, lambda guild: admin_of(guild).retry_dead(chosen)), as_json)
 
 
 @app.command()
@@ -127,13 +127,15 @@ def discard(
     as_json: JsonOption = False,
 ) -> None:
     """Delete dead letters for good."""
-    from guild.admin import Admin
+    from guild.api.operations import admin_of
     from guild.cli.reports.layout import counted
 
     chosen = _choose(source, url, ids, everything, agent, reason)
     if everything and chosen and not yes and sys.stdin.isatty():
         typer.confirm(f"Delete {counted(len(chosen), 'dead letter')} for good?", abort=True, err=True)
-    _report("Discarded", as_operator(source, url, lambda guild: Admin(guild).discard_dead(chosen)), as_json)
+    _report(
+        "Discarded", as_operator(source, url, lambda guild: admin_of(guild).discard_dead(chosen)), as_json
+    )
 
 
 def _choose(
@@ -144,7 +146,7 @@ def _choose(
     agent: str | None,
     reason: str | None,
 ) -> list[str]:
-    from guild.admin import Admin
+    from guild.api.operations import admin_of
 
     if bool(ids) == everything or (ids and (agent or reason)):
         raise InvalidValue(
@@ -152,7 +154,7 @@ def _choose(
         )
 
     async def matching(guild: "Guild") -> list[str]:
-        return [letter.id async for letter in Admin(guild).dead_letters(agent=agent, reason=reason)]
+        return [letter.id async for letter in admin_of(guild).dead_letters(agent=agent, reason=reason)]
 
     return ids or as_operator(source, url, matching)
 

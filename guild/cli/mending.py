@@ -17,13 +17,13 @@ if TYPE_CHECKING:
 
 def cancel(source: GuildArgument, conversation: ConversationArgument, url: UrlOption = None) -> None:
     """Stop a conversation's running, waiting, queued and delayed work."""
-    from guild.admin import Admin
+    from guild.api.operations import admin_of
     from guild.cli.reports.layout import counted
 
     async def call(guild: "Guild") -> str:
         # Its messages may be where a trace does not look, so it is cancelled even if none is found.
         try:
-            spans = (await Admin(guild).trace(conversation)).spans
+            spans = (await admin_of(guild).trace(conversation)).spans
         except NotFound:
             seen = "Found nothing of it, though, so check the id."
         else:

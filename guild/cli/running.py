@@ -61,9 +61,10 @@ async def _work(
     async def serve() -> None:
         async with AsyncExitStack() as exits:
             if probe_port:
+                from guild.api.operations import probe_target
                 from guild.telemetry.probes import serving_probes
 
-                await exits.enter_async_context(serving_probes(guild, probe_host, probe_port))
+                await exits.enter_async_context(serving_probes(probe_target(guild), probe_host, probe_port))
             await exits.enter_async_context(holding_server(spec, url, memory_will_do=False))
             await exits.enter_async_context(guild)
             hosting = worker_of(guild)

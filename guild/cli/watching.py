@@ -40,7 +40,7 @@ def status(
     as_json: JsonOption = False,
 ) -> None:
     """Show the workers, each agent's backlog, and what is stuck and why."""
-    from guild.admin import Admin
+    from guild.api.operations import admin_of
     from guild.cli.reports import layout
     from guild.cli.reports.status import status_report
     from guild.core.durations import seconds
@@ -50,7 +50,7 @@ def status(
     patience = seconds(slow_after)
 
     def read(guild: "Guild") -> "Awaitable[Status]":
-        return Admin(guild).status(most=limit, slow_after=patience)
+        return admin_of(guild).status(most=limit, slow_after=patience)
 
     if watch:
         as_operator(source, url, lambda guild: _watch(lambda: read(guild), source, as_json))
@@ -118,8 +118,8 @@ def tail(
     as_json: JsonOption = False,
 ) -> None:
     """Follow messages as they are handled. --agent, --type and --outcome can be repeated."""
-    from guild.admin import Admin
     from guild.admin.traffic import FAILURES, OUTCOMES, Filter, Handled, Missed
+    from guild.api.operations import admin_of
     from guild.cli.reports import layout
     from guild.cli.reports.traffic import TailLines
 
@@ -146,10 +146,10 @@ def tail(
             # No error: it may have been removed, or be about to join.
             output.complain(f"The guild has no agent {agent!r} now.{did_you_mean(agent, known)}")
         if follow:
-            async for row in Admin(guild).follow(wanted, last=last):
+            async for row in admin_of(guild).follow(wanted, last=last):
                 show(row)
         else:
-            for row in await Admin(guild).recent(last, wanted):
+            for row in await admin_of(guild).recent(last, wanted):
                 show(row)
 
     as_operator(source, url, call)
@@ -162,11 +162,11 @@ def trace(
     as_json: JsonOption = False,
 ) -> None:
     """Draw what caused what in a conversation, with times, attempts and errors."""
-    from guild.admin import Admin
+    from guild.api.operations import admin_of
     from guild.cli.reports import layout
     from guild.cli.reports.traffic import trace_report
 
-    found = as_operator(source, url, lambda guild: Admin(guild).trace(conversation))
+    found = as_operator(source, url, lambda guild: admin_of(guild).trace(conversation))
     if as_json:
         output.show_json(found)
     else:

@@ -18,6 +18,7 @@ from guild.handling.observer import Observer
 from guild.outbound.batch import Batch, Effect, new_head
 from guild.outbound.catalog import Catalog
 from guild.streams.broker import Broker
+from guild.streams.commands import instances
 
 
 class Connection:
@@ -68,8 +69,8 @@ class Connection:
     async def read_state(self, instance: AgentId) -> dict[str, Any] | None:
         await self.catalog.refresh()
         agent = self.catalog.about.retired.get(instance.type) or self.catalog.directory[instance.type]
-        key = self.keys.state(agent.id, partition_of(instance.key, agent.partitions))
-        stored = await self.broker.call("HGET", key, instance.key)
+        partition = partition_of(instance.key, agent.partitions)
+        stored = await instances.state(self.broker, agent.id, partition, instance.key)
         return None if stored is None else dict(codec_for(Any).load(stored))
 
     async def wait_idle(self, timeout: float) -> None:

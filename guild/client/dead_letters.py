@@ -15,6 +15,7 @@ from guild.core.ids import DEFAULT_KEY, AgentId
 from guild.outbound.batch import Batch
 from guild.outbound.clock import moment
 from guild.streams.broker import Entry, as_dict, entry_order
+from guild.streams.commands import logs
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,12 +87,9 @@ async def discard(connection: Connection, letter_id: str) -> None:
 
 
 async def find(connection: Connection, letter_id: str) -> Entry:
-    if re.fullmatch(r"[0-9]{1,18}-[0-9]{1,18}", str(letter_id)):
-        found: list[Entry] = await connection.broker.call(
-            "XRANGE", connection.keys.dead, letter_id, letter_id
-        )
-        if found:
-            return found[0]
+    well_formed = re.fullmatch(r"[0-9]{1,18}-[0-9]{1,18}", str(letter_id))
+    if well_formed and (found := await logs.find(connection.broker, connection.keys.dead, letter_id)):
+        return found
     raise _gone(letter_id)
 
 

@@ -17,13 +17,14 @@ from guild.core.messages import RawMessage
 from guild.core.outcomes import FAILURE
 from guild.outbound.batch import Batch, Effect, StoredQuestion, failure_body
 from guild.streams.broker import as_dict
-from guild.worker.committer import LOG_COLUMNS
+from guild.streams.commands import logs, users
+from guild.streams.commands.handled_log import LOG_COLUMNS
 
 _PATIENCE = 60.0
 
 
 async def open_questions(connection: Connection, user: str) -> list[StoredQuestion]:
-    return list(map(orjson.loads, await connection.broker.call("HVALS", connection.keys.questions(user))))
+    return list(map(orjson.loads, await users.questions(connection.broker, user)))
 
 
 async def tell(
@@ -75,16 +76,11 @@ async def forget(connection: Connection, user: str) -> None:
 
     await _purge(connection, keys.dead, is_theirs)
     await _purge(connection, keys.handled, names_them)
-    for topic in await connection.broker.call("ZRANGE", keys.topics, 0, -1):
-        await _purge(connection, keys.topic_log(topic.decode()), is_theirs)
+    for topic in await logs.topics(connection.broker):
+        await _purge(connection, keys.topic_log(topic), is_theirs)
 
-    index = keys.kept_for(user)
-    for key in (
-        keys.events(user),
-        keys.pieces(user),
-        index,
-        *map(bytes.decode, await connection.broker.call("ZRANGE", index, 0, -1)),
-    ):
+    kept = await users.kept_answer_keys(connection.broker, user)
+    for key in (keys.events(user), keys.pieces(user), keys.kept_for(user), *kept):
         await submit(partial(Batch.delete, key=key))
 
 

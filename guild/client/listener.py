@@ -9,6 +9,7 @@ from weakref import WeakSet
 
 from guild.core.errors import BrokerError, GuildError
 from guild.streams.broker import Broker, Entry
+from guild.streams.commands import outcomes
 from guild.streams.follower import Feed, Follower
 from guild.streams.notifications import follow_notifications
 
@@ -77,7 +78,7 @@ class Listener:
         if self._outcomes and self._outcomes.cursor != b"0" and not self._broker.failing:
             with suppress(GuildError, TimeoutError):
                 async with asyncio.timeout(1):
-                    await self._broker.call("DEL", self._stream)
+                    await outcomes.delete(self._broker, self.id)
 
     async def _run(self) -> None:
         try:
@@ -102,8 +103,7 @@ class Listener:
     def _trim_heard(self) -> None:
         assert self._outcomes
         self._trim = None
-        time, _, sequence = self._outcomes.cursor.partition(b"-")
-        self._broker.call("XTRIM", self._stream, "MINID", b"%s-%d" % (time, int(sequence) + 1))
+        outcomes.trim(self._broker, self.id, self._outcomes.cursor)
 
     def _wake(self, name: str) -> None:
         for grown in self._watchers.get(name, ()):

@@ -9,6 +9,7 @@ from typing import Generic, Self, TypeVar
 from guild.client.connection import Connection
 from guild.core.errors import CursorExpired, InvalidValue
 from guild.streams.broker import Entry, entry_order
+from guild.streams.commands.logs import length, newest, oldest
 
 T = TypeVar("T")
 
@@ -45,11 +46,7 @@ class LogReader(Generic[T]):
         self._from_oldest = after == "0"
         self._cursors = [] if after is None else _parse_cursor(after, len(logs))
         # "From now" is fixed here, and this client's later sends wait for it, so they are not missed.
-        self._ends = (
-            []
-            if self._resumed
-            else [connection.broker.call("XREVRANGE", log, "+", "-", "COUNT", 1) for log in logs]
-        )
+        self._ends = [] if self._resumed else [newest(connection.broker, log, 1) for log in logs]
         for end in self._ends:
             connection.writer.after(end)
 
@@ -111,14 +108,14 @@ class LogReader(Generic[T]):
                     self._items.append(item)
 
     async def _check_for_gap(self, page: list[Entry]) -> None:
-        cursor, log, call = self._cursors[0].encode(), self._logs[0], self._connection.broker.call
+        cursor, log, broker = self._cursors[0].encode(), self._logs[0], self._connection.broker
         if self._from_oldest or (page[0][0] == cursor if page else cursor == b"0"):
             return
-        oldest = await call("XRANGE", log, "-", "+", "COUNT", 1)
-        if oldest and entry_order(oldest[0][0]) <= entry_order(cursor):
+        first = await oldest(broker, log, 1)
+        if first and entry_order(first[0][0]) <= entry_order(cursor):
             return
         # A log that began, or began again, while this reader followed it has lost nothing unless it is full.
-        if (self._resumed and cursor != b"0") or await call("XLEN", log) >= self._cap:
+        if (self._resumed and cursor != b"0") or await length(broker, log) >= self._cap:
             raise CursorExpired(
                 "The events after this cursor are no longer all kept. Start again with after=None, "
                 'or with after="0" for the oldest that are.'

@@ -14,6 +14,7 @@ from guild.journal.replay import Entry as JournalEntry
 from guild.outbound.batch import Batch
 from guild.outbound.catalog import Edit
 from guild.streams.broker import Entry, as_dict
+from guild.streams.commands import instances, logs
 
 
 async def subscribe(connection: Connection, agent: str, topic: str, key: str | None) -> None:
@@ -74,11 +75,11 @@ async def _bury_partition(connection: Connection, agent: AgentInfo, number: int)
                 error = f"The agent {agent.id!r} was removed. Add it again, and retry this dead letter."
                 batch.add_dead_letter(agent.id, key, head, body, reason="unknown_agent", error=error)
 
-    while page := await broker.call("XRANGE", inbox, "-", "+", "COUNT", 200):
+    while page := await logs.oldest(broker, inbox, 200):
         await connection.writer.submit(partial(bury, page))
     async for _, record in broker.scan(progress):
         if journal_id := orjson.loads(record)["journal"]:
-            fields = as_dict(await broker.call("HGETALL", keys.journal(journal_id)))
+            fields = await instances.journal(broker, journal_id)
             entries = [
                 JournalEntry(**orjson.loads(value)) for field, value in fields.items() if field[:1] == b"e"
             ]

@@ -32,6 +32,7 @@ from guild.core.users import (
 )
 from guild.outbound.batch import CHUNK, RESET, Batch, Effect, StoredQuestion
 from guild.outbound.clock import moment
+from guild.streams.commands import users
 
 Said = str | UserMessage | UserChatRequest
 
@@ -121,9 +122,7 @@ class User:
         """
         connection = self._connection
         closed = QuestionClosed("That question is not open. It was answered, timed out or was withdrawn.")
-        written = await connection.broker.call(
-            "HGET", connection.keys.questions(self.id), check_text(question_id, "question id")
-        )
+        written = await users.question(connection.broker, self.id, check_text(question_id, "question id"))
         if written is None:
             raise closed
         question: StoredQuestion = orjson.loads(written)

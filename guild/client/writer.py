@@ -107,7 +107,7 @@ class QueuedWriter:
         if self._writer.number and link.connections == 1 and not link.failing:
             link.patience, link.timeout = 0, min(link.timeout, 1)
             with suppress(GuildError):
-                await link.call("DEL", self._writer.key)
+                await self._writer.delete_record()
 
     async def _run(self) -> None:
         try:

@@ -10,6 +10,7 @@ from pydantic_core import to_json
 from guild.admin import Admin
 from guild.admin.letters import as_data
 from guild.api.guild import Guild
+from guild.api.operations import admin_of
 from guild.gateway.pages import STATIC
 from guild.gateway.visits import ThisGateway, require_operator
 
@@ -25,7 +26,7 @@ _ThisGuild = Annotated[Guild, Depends(_guild_of)]
 
 
 async def _admin_of(guild: _ThisGuild) -> Admin:
-    return Admin(guild)
+    return admin_of(guild)
 
 
 _ThisAdmin = Annotated[Admin, Depends(_admin_of)]

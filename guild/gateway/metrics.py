@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Depends
 from fastapi.responses import Response
 
-from guild.admin import Admin
+from guild.api.operations import admin_of
 from guild.gateway.problems import Rejected
 from guild.gateway.visits import ThisGateway, require_operator
 from guild.telemetry.switch import INSTALL_EXTRA
@@ -19,5 +19,5 @@ async def scrape(gateway: ThisGateway) -> Response:
         raise Rejected(501, "not_installed", f"Metrics need {error.name}. {INSTALL_EXTRA}") from None
     await gateway.access.reach()
     guild = gateway.access.guild
-    found = metrics.of_guild(guild.id, await Admin(guild).status())
+    found = metrics.of_guild(guild.id, await admin_of(guild).status())
     return Response(metrics.render(found), media_type=metrics.CONTENT_TYPE)

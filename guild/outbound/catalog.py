@@ -63,7 +63,7 @@ class Catalog:
             if self._checked_at > since:
                 return
             started = monotonic()
-            if await self._broker.call("HGET", self._broker.keys.meta, "version") != self.version.encode():
+            if await self._broker.directory_version() != self.version.encode():
                 await self._load()
             self._checked_at = started
 

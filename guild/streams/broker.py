@@ -96,6 +96,11 @@ class Broker:
 
     # The directory
 
+    async def directory_version(self) -> bytes | None:
+        """None if Redis does not hold the guild."""
+        version: bytes | None = await self.call("HGET", self.keys.meta, "version")
+        return version
+
     async def read_directory(self) -> StoredDirectory:
         (stored_format, generation, version, about), agents = await self._run(
             "directory", (self.keys.meta, self.keys.directory)

@@ -18,6 +18,17 @@ async def server_info(broker: Broker, section: str) -> dict[str, str]:
         return {}
 
 
+async def server_config(broker: Broker, name: str) -> str | None:
+    """One of the server's settings, or None where CONFIG is turned off, as on most hosted servers."""
+    try:
+        reply = await broker.call("CONFIG", "GET", name)
+    except Unavailable:
+        raise
+    except BrokerError:
+        return None
+    return reply[1].decode() if reply else None
+
+
 async def check_version(broker: Broker) -> None:
     """Raise if the server cannot be reached, or is too old."""
     await broker.call("PING")

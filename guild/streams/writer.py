@@ -68,6 +68,10 @@ class Writer:
     async def amend(self, effects: Effects, version: str, *, replicas: int) -> Verdict:
         return await self._run("amend", effects, version, "", "", replicas)
 
+    async def delete_record(self) -> None:
+        """Delete the record of the last batch. That is safe only if no copy of the batch can still arrive."""
+        await self.link.call("DEL", self.key)
+
     async def _run(
         self, script: str, effects: Effects, version: str, first: Any, second: Any, replicas: int = 0
     ) -> Verdict:

@@ -7,7 +7,7 @@ liveness probe that went unanswered meanwhile would get the worker killed for it
 import asyncio
 import socket
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import CancelledError
 from contextlib import asynccontextmanager, suppress
 from http.server import BaseHTTPRequestHandler
@@ -15,14 +15,23 @@ from socketserver import ThreadingTCPServer
 from time import monotonic
 from typing import NamedTuple
 
-from guild.admin import Admin
-from guild.api.guild import Guild
+from guild.admin.status import Status
 from guild.core.errors import GuildError, InvalidValue
 from guild.telemetry.switch import INSTALL_EXTRA
+from guild.worker.worker import Worker
 
 # Together they stay under the 10 s that Prometheus gives a scrape.
 _REDIS_PATIENCE = 3.0
 _LOOP_PATIENCE = 5.0
+
+
+class ProbeTarget(NamedTuple):
+    """What the probes report on. Two parts are functions, since the probes start before the guild does."""
+
+    guild_id: str
+    blocked_loop_limit: float
+    worker: Callable[[], Worker | None]
+    status: Callable[[], Awaitable[Status]]
 
 
 class _Answer(NamedTuple):
@@ -32,9 +41,9 @@ class _Answer(NamedTuple):
 
 
 @asynccontextmanager
-async def serving_probes(guild: Guild, host: str, port: int) -> AsyncIterator[None]:
+async def serving_probes(target: ProbeTarget, host: str, port: int) -> AsyncIterator[None]:
     """Enter it before the guild, so that it answers during the start and the drain."""
-    probes = _Probes(guild)
+    probes = _Probes(target)
     try:
         server = _Server(host, port, probes)
     except (OSError, TypeError) as error:  # The second is for a name that cannot be encoded.
@@ -52,10 +61,10 @@ async def serving_probes(guild: Guild, host: str, port: int) -> AsyncIterator[No
 
 
 class _Probes:
-    def __init__(self, guild: Guild) -> None:
-        self._guild = guild
+    def __init__(self, target: ProbeTarget) -> None:
+        self._target = target
         self._loop = asyncio.get_running_loop()
-        self._limit = guild.settings.blocked_loop_limit
+        self._limit = target.blocked_loop_limit
         self._pulse_at = monotonic()
 
     async def keep_pulse(self) -> None:
@@ -72,7 +81,7 @@ class _Probes:
                     return _Answer(503, "The event loop is blocked for over settings.blocked_loop_limit.\n")
                 return _Answer(200, "ok\n")
             case "/readyz":
-                if (worker := self._guild._worker) and worker.healthy:
+                if (worker := self._target.worker()) and worker.healthy:
                     return _Answer(200, "ok\n")
                 return _Answer(503, "The worker is starting, draining, or out of touch with Redis.\n")
             case "/metrics" | "/metrics/worker":
@@ -89,13 +98,13 @@ class _Probes:
             from guild.telemetry import metrics
         except ModuleNotFoundError as error:
             return _Answer(501, f"Metrics need {error.name}. {INSTALL_EXTRA}\n")
-        guild, status = self._guild, None
-        found = list(metrics.of_worker(guild.id, guild._worker))
+        target, status = self._target, None
+        found = list(metrics.of_worker(target.guild_id, target.worker()))
         if whole_guild:
             with suppress(GuildError, TimeoutError):
                 async with asyncio.timeout(_REDIS_PATIENCE):
-                    status = await Admin(guild).status()
-            found += metrics.of_guild(guild.id, status)
+                    status = await target.status()
+            found += metrics.of_guild(target.guild_id, status)
         return _Answer(200, metrics.render(found).decode(), metrics.CONTENT_TYPE)
 
 

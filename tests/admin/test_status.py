@@ -4,7 +4,8 @@ from datetime import timedelta
 import pytest
 
 from guild import Agent, Context, Guild, NotFound, event
-from guild.admin import Admin, status, unfinished
+from guild.admin import status, unfinished
+from guild.api.operations import admin_of
 from tests.admin import shop
 from tests.admin.shop import PATIENT, Charge, Note, Order
 from tests.support.guilds import spec_of
@@ -17,7 +18,7 @@ def row(found, agent):
 
 async def once_stuck(guild, kind, **options):
     async def read():
-        found = await Admin(guild).status(**options)
+        found = await admin_of(guild).status(**options)
         return any(each.kind == kind for each in found.stuck) and found
 
     return await eventually(read, 30)
@@ -28,7 +29,7 @@ async def test_counts_what_was_handled_and_what_is_dead_now(guild, outage):
     await guild.send("checkout", Order(id="2", outage=outage))
     await guild.wait_idle()
 
-    found = await Admin(guild).status()
+    found = await admin_of(guild).status()
     cards = row(found, "cards")
     assert (found.healthy, found.stuck, found.dead_letters, found.sampled) == (True, [], 1, False)
     assert (cards.handled, cards.failures, cards.dead_letters, cards.backlog) == (2, 3, 1, 0)
@@ -37,7 +38,7 @@ async def test_counts_what_was_handled_and_what_is_dead_now(guild, outage):
     assert [worker.partitions for worker in found.workers] == [14]
 
     await guild.discard_dead((await guild.dead_letters())[0].id)
-    cards = row(await Admin(guild).status(), "cards")
+    cards = row(await admin_of(guild).status(), "cards")
     assert (cards.dead_letters, cards.failures) == (0, 3)
 
 
@@ -47,7 +48,7 @@ async def test_an_agent_that_no_worker_hosts(url):
         await guild.send("mail/other", Note())
 
         async def both_wait():
-            found = await Admin(guild).status()
+            found = await admin_of(guild).status()
             return row(found, "mail").backlog == 2 and found
 
         found = await eventually(both_wait)
@@ -71,7 +72,7 @@ async def test_a_retrying_instance_shows_its_error_and_is_not_also_slow(url, out
         )
         assert stuck.why == "Attempt 1 failed: ConnectionError: the card service is down"
         assert stuck.until > found.at + timedelta(minutes=20)
-        found = await Admin(guild).status(slow_after=0)
+        found = await admin_of(guild).status(slow_after=0)
         assert (found.healthy, len(found.stuck), row(found, "cards").retrying) == (False, 1, 1)
 
 
@@ -79,7 +80,7 @@ async def test_waiting_handlers_say_for_whom_and_until_when_and_are_healthy(guil
     await guild.send("refunds/9", Order(id="9"))
     await guild.wait_idle()
 
-    found = await Admin(guild).status(slow_after=0)
+    found = await admin_of(guild).status(slow_after=0)
     asks, listens = sorted(found.stuck, key=lambda each: each.until)
     assert (found.healthy, found.waiting) == (True, 2)
     assert (asks.agent, asks.why) == ("refunds/9", "Waits for manager/9 to answer Approve.")
@@ -98,7 +99,7 @@ async def test_a_handler_that_hangs_is_slow(url):
         assert [each.agent for each in (await once_stuck(guild, "slow", slow_after=0)).stuck] == [
             "mail/default"
         ]
-        assert (await Admin(guild).status(slow_after=3600)).healthy
+        assert (await admin_of(guild).status(slow_after=3600)).healthy
 
 
 async def test_a_message_that_only_a_newer_revision_handles(redis_url):
@@ -115,11 +116,11 @@ async def test_lists_a_few_and_says_when_it_could_not_count_all(guild, monkeypat
         await guild.send(f"refunds/{number}", Order(id=str(number)))
     await guild.wait_idle()
 
-    found = await Admin(guild).status(most=2)
+    found = await admin_of(guild).status(most=2)
     assert (len(found.stuck), found.more_stuck, row(found, "manager").waiting) == (2, 10, 6)
     for module in (status, unfinished):
         monkeypatch.setattr(module, "MOST_RECORDS", 5)
-    found = await Admin(guild).status()
+    found = await admin_of(guild).status()
     assert (found.sampled, found.waiting, sum(agent.waiting for agent in found.agents)) == (True, 12, 5)
 
 
@@ -132,18 +133,18 @@ async def test_reads_only_a_little_of_a_large_backlog(redis_url, redis_server, c
     async with Guild.connect(shop.spec(), redis_url) as guild:
         await asyncio.gather(*(guild.send("cards", Charge(id="x" * size)) for _ in range(count)))
         before = sent_by_redis()
-        assert row(await Admin(guild).status(), "cards").backlog == count
+        assert row(await admin_of(guild).status(), "cards").backlog == count
         assert sent_by_redis() - before < count * size / 10
 
 
 async def test_an_unreadable_entry_still_counts(redis_url, redis_server):
     async with Guild.connect(shop.spec(), redis_url) as guild:
         redis_server.call("XADD", "guild:{shop}:inbox:mail:0", "*", "not", "ours")
-        mail = row(await Admin(guild).status(), "mail")
+        mail = row(await admin_of(guild).status(), "mail")
         assert (mail.backlog, mail.oldest_at is not None) == (1, True)
 
 
 async def test_a_mistyped_guild_is_not_healthy(redis_url):
     async with Guild.connect("shpo", redis_url) as guild:
         with pytest.raises(NotFound, match="no guild 'shpo'"):
-            await Admin(guild).status()
+            await admin_of(guild).status()

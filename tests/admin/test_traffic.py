@@ -4,9 +4,10 @@ from datetime import UTC, datetime
 import pytest
 
 from guild import Guild, NotFound
-from guild.admin import Admin, traffic
+from guild.admin import traffic
 from guild.admin.trace import Span, in_tree_order
 from guild.admin.traffic import FAILURES, Filter, Missed
+from guild.api.operations import admin_of
 from tests.admin import shop
 from tests.admin.shop import PATIENT, Charge, Note, Order
 from tests.support.waiting import eventually
@@ -26,7 +27,7 @@ async def test_a_trace_hangs_each_message_on_the_subscriber_that_sent_it(guild, 
     receipt = await guild.send("checkout", Order(id="1", outage=outage))
     await guild.wait_idle()
 
-    trace = await Admin(guild).trace(receipt.conversation_id)
+    trace = await admin_of(guild).trace(receipt.conversation_id)
     assert edges(trace) == {
         (None, "checkout/default", "ok"),
         ("checkout/default", "billing/1", "ok"),
@@ -46,7 +47,7 @@ async def test_a_trace_hangs_each_message_on_the_subscriber_that_sent_it(guild, 
 async def test_a_trace_shows_what_waits_or_is_delayed_and_then_the_cancel(guild):
     conversation = (await guild.send("refunds/9", Order(id="9"))).conversation_id
     await guild.wait_idle()
-    assert edges(await Admin(guild).trace(conversation)) == {
+    assert edges(await admin_of(guild).trace(conversation)) == {
         (None, "refunds/9", "waiting"),
         ("refunds/9", "manager/9", "waiting"),
         ("refunds/9", "mail/default", "delayed"),
@@ -54,7 +55,7 @@ async def test_a_trace_shows_what_waits_or_is_delayed_and_then_the_cancel(guild)
 
     await guild.cancel(conversation)
     await guild.wait_idle()
-    trace = await Admin(guild).trace(conversation)
+    trace = await admin_of(guild).trace(conversation)
     assert (trace.cancelled, {span.state for span in trace.spans}) == (True, {"cancelled"})
 
 
@@ -70,17 +71,17 @@ async def test_a_trace_finds_a_retry_deep_in_an_inbox_and_a_message_at_its_end(r
         last = (await flood())[-1]
 
         async def retrying():
-            return edges(await Admin(guild).trace(deep.conversation_id)) == {(None, "cards/7", "retrying")}
+            return edges(await admin_of(guild).trace(deep.conversation_id)) == {(None, "cards/7", "retrying")}
 
         await eventually(retrying, 30, ignoring=NotFound)
-        assert edges(await Admin(guild).trace(last.conversation_id)) == {(None, "cards/x", "queued")}
+        assert edges(await admin_of(guild).trace(last.conversation_id)) == {(None, "cards/x", "queued")}
 
 
 async def test_a_trace_is_read_in_many_pages(guild, monkeypatch):
     monkeypatch.setattr(traffic, "_PAGE_ROWS", 7)
     receipt = await guild.send("mail", Note(hops_left=29))
     await guild.wait_idle()
-    trace = await Admin(guild).trace(receipt.conversation_id)
+    trace = await admin_of(guild).trace(receipt.conversation_id)
     assert [(span.depth, len(span.attempts)) for span in trace.spans] == [(depth, 1) for depth in range(30)]
 
 
@@ -91,7 +92,7 @@ def test_a_chain_deeper_than_the_recursion_limit():
 
 async def test_an_unknown_conversation(guild):
     with pytest.raises(NotFound, match="Found nothing of the conversation abc"):
-        await Admin(guild).trace("abc")
+        await admin_of(guild).trace("abc")
 
 
 async def test_filters(guild, outage):
@@ -100,7 +101,7 @@ async def test_filters(guild, outage):
     await guild.wait_idle()
 
     async def seen(most=100, **wanted):
-        return [(row.agent, row.outcome) for row in await Admin(guild).recent(most, Filter(**wanted))]
+        return [(row.agent, row.outcome) for row in await admin_of(guild).recent(most, Filter(**wanted))]
 
     assert await seen(agents=["cards/1"]) == [("cards/1", "ok")]
     assert await seen(2, outcomes=FAILURES) == [("cards/2", "retried"), ("cards/2", "dead")]
@@ -114,7 +115,7 @@ async def test_following_gives_each_row_once_in_order(guild, monkeypatch):
     monkeypatch.setattr(traffic, "_PAGE_ROWS", 7)
     await guild.send("mail", Note(hops_left=4))
     await guild.wait_idle()
-    rows = Admin(guild).follow(last=2)
+    rows = admin_of(guild).follow(last=2)
     assert [(await anext(rows)).number for _ in range(2)] == [4, 5]
     await asyncio.gather(*(guild.send(f"mail/{n}", Note()) for n in range(50)))
     assert [(await anext(rows)).number for _ in range(50)] == list(range(6, 56))
@@ -124,7 +125,7 @@ async def test_a_follower_that_falls_behind_the_log_is_told(url):
     async with Guild.run(shop.spec(handled_log_length=5), url) as guild:
         await guild.send("mail", Note())
         await guild.wait_idle()
-        rows = Admin(guild).follow(last=1)
+        rows = admin_of(guild).follow(last=1)
         await anext(rows)
         await guild.send("mail", Note(hops_left=19))
         await guild.wait_idle()

@@ -5,7 +5,7 @@ import asyncio
 from pydantic import BaseModel
 
 from guild import Agent, ChatRequest, Context, Guild, Refused, UserProxyAgent, event, every, rpc
-from guild.admin import Admin
+from guild.api.operations import admin_of
 from tests.handling.puppets import Puppet, haggle, play
 from tests.support.guilds import spec_of
 from tests.support.waiting import eventually
@@ -85,7 +85,7 @@ async def _messages(guild):
 
 
 async def _journal(guild):
-    errand, admin = asyncio.ensure_future(guild.ask("till/b", Errand())), Admin(guild)
+    errand, admin = asyncio.ensure_future(guild.ask("till/b", Errand())), admin_of(guild)
 
     async def is_waiting():
         return (await admin.status()).waiting
@@ -115,7 +115,7 @@ async def _user(guild):
 async def _dead_letters(guild):
     receipt = await guild.send("till/a", Add(amount=-1))
     (first,) = await eventually(guild.dead_letters, PATIENCE)
-    assert (await Admin(guild).trace(receipt.conversation_id)).spans
+    assert (await admin_of(guild).trace(receipt.conversation_id)).spans
     await guild.retry_dead(first.id)
     (second,) = await eventually(guild.dead_letters, PATIENCE)
     await guild.discard_dead(second.id)
@@ -126,7 +126,7 @@ async def _cancel(guild):
     receipt = await guild.send("till/a", Add(amount=1000), delay=3600)
     await guild.cancel(receipt.conversation_id)
     await guild.wait_idle()
-    assert (await Admin(guild).trace(receipt.conversation_id)).cancelled
+    assert (await admin_of(guild).trace(receipt.conversation_id)).cancelled
 
 
 async def _membership(guild):

@@ -6,6 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from guild import Guild
+from guild.api.operations import probe_target
 from guild.cli.running import _children
 from guild.core.errors import InvalidValue
 from guild.telemetry.probes import serving_probes
@@ -48,7 +49,7 @@ async def scrape(http, path="/metrics", **options):
 async def test_only_readiness_fails_while_redis_is_away(redis_server, redis_url, port, http):
     with Relay(redis_server) as relay:
         guild = Guild.run(spec_of(account=Account), relay.url)
-        async with serving_probes(guild, HOST, port):
+        async with serving_probes(probe_target(guild), HOST, port):
             await until_probes(http, live=200, ready=503)
             async with guild:
                 await until_probes(http, live=200, ready=200)
@@ -71,7 +72,7 @@ async def test_metrics_show_the_worker_and_the_guild(redis_url, port, http, tmp_
         closed=Account,
     )
     guild = Guild.run(spec, redis_url, agents=["account", "mill"])
-    async with serving_probes(guild, HOST, port), guild:
+    async with serving_probes(probe_target(guild), HOST, port), guild:
         for key in "abc":
             await guild.send(f"account/{key}", Hold(gate=tmp_path / "gate"))
         await guild.send("closed", Deposit(amount=1))

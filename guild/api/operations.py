@@ -1,0 +1,20 @@
+"""Hands the operator's tools the parts of a `Guild` that they use, so that they need not import it."""
+
+from guild.admin import Admin
+from guild.api.guild import Guild
+from guild.telemetry.probes import ProbeTarget
+
+
+def admin_of(guild: Guild) -> Admin:
+    """The operator's queries on a guild. It raises `BrokerError` unless the guild is open."""
+    return Admin(guild._connection, guild.id)
+
+
+def probe_target(guild: Guild) -> ProbeTarget:
+    """What the probes report on. The guild need not be open yet."""
+    return ProbeTarget(
+        guild_id=guild.id,
+        blocked_loop_limit=guild.settings.blocked_loop_limit,
+        worker=lambda: guild._worker,
+        status=lambda: admin_of(guild).status(),
+    )
