@@ -12,6 +12,7 @@ from guild.client.users import User
 from guild.core.agent import Agent, AgentMetadata, BaseAgent, BaseAgentProps, RoutedAgent
 from guild.core.context import Context
 from guild.core.dialogues import BoundDialogue, Dialogue, DialogueExpired, Edge, Node
+from guild.core.dialogues.patterns import chit_chat, negotiation
 from guild.core.directory import AgentInfo, Directory, Subscription, WorkerInfo
 from guild.core.durations import Seconds
 from guild.core.errors import (
@@ -49,7 +50,6 @@ from guild.core.handlers import event, every, message_handler, on_guild_start, r
 from guild.core.ids import AgentId, TopicId
 from guild.core.messages import RawMessage, message_type
 from guild.core.outcomes import Chunk, Deferred, Failure, Forwarded, Gathered, Receipt, Reset
-from guild.core.patterns import chit_chat, negotiation
 from guild.core.protocols import Protocol
 from guild.core.sessions import Move, Session
 from guild.core.settings import Settings

@@ -4,22 +4,20 @@ import sys
 
 import typer
 
-from guild.cli import (
+from guild.cli import logs, output, shutdown
+from guild.cli.commands import (
+    chat,
     dead,
     gateway,
     graph,
     init,
-    logs,
-    mending,
-    messaging,
-    output,
-    running,
-    stopping,
-    talking,
-    validating,
-    watching,
+    maintenance,
+    messages,
+    monitoring,
+    run,
+    validate,
 )
-from guild.cli.exits import exit_code
+from guild.cli.exit_codes import exit_code
 from guild.cli.options import LogLevelOption
 from guild.core.errors import GuildError, Refused
 
@@ -36,26 +34,26 @@ _LOOK = "Look inside"
 _MEND = "Mend it"
 
 app.command(rich_help_panel=_RUN)(init.init)
-app.command(rich_help_panel=_RUN)(validating.validate)
-app.command(rich_help_panel=_RUN)(running.run)
-app.command(rich_help_panel=_RUN)(running.worker)
+app.command(rich_help_panel=_RUN)(validate.validate)
+app.command(rich_help_panel=_RUN)(run.run)
+app.command(rich_help_panel=_RUN)(run.worker)
 app.command(rich_help_panel=_RUN)(gateway.gateway)
 app.command(rich_help_panel=_RUN)(gateway.token)
-app.command(rich_help_panel=_TALK)(talking.chat)
-app.command(rich_help_panel=_TALK)(talking.say)
-app.command(rich_help_panel=_TALK)(messaging.send)
-app.command(rich_help_panel=_TALK)(messaging.ask)
-app.command(rich_help_panel=_TALK)(messaging.publish)
-app.command(rich_help_panel=_LOOK)(watching.status)
-app.command(rich_help_panel=_LOOK)(watching.tail)
-app.command(rich_help_panel=_LOOK)(watching.trace)
-app.command(rich_help_panel=_LOOK)(talking.history)
-app.command(rich_help_panel=_LOOK)(messaging.state)
+app.command(rich_help_panel=_TALK)(chat.chat)
+app.command(rich_help_panel=_TALK)(chat.say)
+app.command(rich_help_panel=_TALK)(messages.send)
+app.command(rich_help_panel=_TALK)(messages.ask)
+app.command(rich_help_panel=_TALK)(messages.publish)
+app.command(rich_help_panel=_LOOK)(monitoring.status)
+app.command(rich_help_panel=_LOOK)(monitoring.tail)
+app.command(rich_help_panel=_LOOK)(monitoring.trace)
+app.command(rich_help_panel=_LOOK)(chat.history)
+app.command(rich_help_panel=_LOOK)(messages.state)
 app.command(rich_help_panel=_LOOK)(graph.graph)
 app.add_typer(dead.app, name="dead", rich_help_panel=_MEND)
-app.command(rich_help_panel=_MEND)(mending.cancel)
-app.command(rich_help_panel=_MEND)(mending.remove)
-app.command(rich_help_panel=_MEND)(mending.doctor)
+app.command(rich_help_panel=_MEND)(maintenance.cancel)
+app.command(rich_help_panel=_MEND)(maintenance.remove)
+app.command(rich_help_panel=_MEND)(maintenance.doctor)
 
 
 @app.callback()
@@ -66,7 +64,7 @@ def _begin(log_level: LogLevelOption = None) -> None:
 
 def main() -> None:
     output.survive_any_locale()
-    stopping.follow_supervisor()
+    shutdown.follow_supervisor()
     try:
         app(prog_name="guild")
     except GuildError as error:

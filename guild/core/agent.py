@@ -4,29 +4,25 @@ import inspect
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
-
-from pydantic import BaseModel, ConfigDict
+from typing import Any, ClassVar, Self
 
 from guild.core.codec import codec_for
+from guild.core.context import Context
 from guild.core.errors import DefinitionError
 from guild.core.ids import AgentId
+from guild.core.props import BaseAgentProps, Scope
+from guild.core.protocols import Protocol
 
-if TYPE_CHECKING:
-    from guild.core.context import Context
-    from guild.core.protocols import Protocol
-
-Scope = Literal["user", "shared"]
-
-
-class BaseAgentProps(BaseModel):
-    """An agent's `properties`, from its spec. They stay in the worker, and never reach Redis."""
-
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
-
-    def agent_references(self) -> dict[str, list[str]]:
-        """The agent ids that each field names, so that a guild file's check finds a missing one."""
-        return {}
+__all__ = [
+    "Agent",
+    "AgentMetadata",
+    "BaseAgent",
+    "BaseAgentProps",
+    "Identity",
+    "RoutedAgent",
+    "Scope",
+    "being_made",
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +47,7 @@ class BaseAgent:
     """
 
     scope: ClassVar[Scope | None] = None
-    protocols: ClassVar[Sequence["Protocol"]] = ()
+    protocols: ClassVar[Sequence[Protocol]] = ()
 
     id: AgentId
     metadata: AgentMetadata
@@ -78,7 +74,7 @@ class BaseAgent:
             self.id, self.metadata, self.props = identity
         return self
 
-    async def on_message(self, message: Any, ctx: "Context") -> Any:
+    async def on_message(self, message: Any, ctx: Context) -> Any:
         """Handle any message. The annotation of `message` says which classes to read it as."""
         raise DefinitionError(f"{type(self).__name__} has no handler for {type(message).__name__}.")
 

@@ -9,7 +9,7 @@ from typing import Any, get_type_hints
 from guild.core.agent import Agent, BaseAgent, BaseAgentProps, Scope
 from guild.core.codec import codec_for
 from guild.core.context import Context
-from guild.core.dialogues import ROLES, BoundDialogue
+from guild.core.dialogues import ROLES, BoundDialogue, MoveMark
 from guild.core.errors import DefinitionError
 from guild.core.handlers import Mark, marks_of
 from guild.core.messages import RawMessage, introduce, is_message_class, members, wire_name
@@ -146,7 +146,7 @@ class Blueprint:
                     period=mark.period or earlier.mark.period, at_start=mark.at_start or earlier.mark.at_start
                 )
             self.scheduled[name] = Handler(name, function, mark)
-        elif mark.move:
+        elif isinstance(mark, MoveMark):
             dialogue, edge = mark.move
             self._speak(dialogue)
             handler = Handler(name, function, mark, dialogue.messages.get(edge))

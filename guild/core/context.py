@@ -6,14 +6,13 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 from uuid import UUID
 
-from guild.core.dialogues import BoundDialogue
 from guild.core.directory import Directory
 from guild.core.durations import Duration
 from guild.core.ids import AgentId, TopicId
 from guild.core.messages import Expected
 from guild.core.outcomes import Deferred, Forwarded, Gathered
 from guild.core.protocols import Protocol
-from guild.core.sessions import Session
+from guild.core.sessions import DialogueProtocol, Session
 from guild.core.settings import DAY, Settings
 from guild.core.users import SystemAlert, UserChatRequest, UserChatResponse, UserMessage
 
@@ -294,13 +293,13 @@ class Context(ABC):
 
     @abstractmethod
     async def start_dialogue(
-        self, dialogue: BoundDialogue, to: AgentId | str, message: object, *, idle: Duration | None = None
+        self, dialogue: DialogueProtocol, to: AgentId | str, message: object, *, idle: Duration | None = None
     ) -> Session:
         """Open a session, which expires after `idle` without a move. A checkpoint."""
 
     @abstractmethod
     async def start_dialogues(
-        self, dialogue: BoundDialogue, message: object, *, idle: Duration | None = None
+        self, dialogue: DialogueProtocol, message: object, *, idle: Duration | None = None
     ) -> list[Session]:
         """Open a session with every other agent that responds in this dialogue. A checkpoint."""
 

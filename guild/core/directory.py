@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
-from guild.core.agent import Scope
-from guild.core.dialogues import BoundDialogue
 from guild.core.errors import InvalidValue, NoSpeakers, UnknownAgent, did_you_mean
 from guild.core.ids import DEFAULT_KEY, AgentId, check_text
+from guild.core.props import Scope
 from guild.core.protocols import Protocol
+from guild.core.sessions import DialogueProtocol
 
 
 class _Record(BaseModel):
@@ -154,7 +154,7 @@ def speakers(
 ) -> tuple[list[AgentId], list[str]]:
     """Who speaks a protocol, and which agents speak another digest under its name."""
     digest, name = (protocol, protocol) if isinstance(protocol, str) else (protocol.digest, protocol.name)
-    by_name = isinstance(protocol, BoundDialogue)  # A move finds its handler by the name.
+    by_name = isinstance(protocol, DialogueProtocol)  # A move finds its handler by the name.
     spoken = [(agent, each) for agent in directory if agent.id != besides for each in agent.protocols]
     matching = {
         agent.id: AgentId(agent.id, instance_key(agent, DEFAULT_KEY, user))

@@ -2,18 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, overload
+from typing import Any, Literal, TypeVar, get_args, overload
 
+from guild.core.context import Context
 from guild.core.durations import Duration, seconds
 from guild.core.errors import DefinitionError
 
-if TYPE_CHECKING:
-    from guild.core.context import Context
-    from guild.core.dialogues import BoundDialogue
-
 MethodT = TypeVar("MethodT", bound=Callable[..., Any])
 
-Match = Callable[[Any, "Context"], bool]
+Match = Callable[[Any, Context], bool]
 BusyPolicy = Literal["queue", "reject", "supersede"]
 
 
@@ -29,7 +26,6 @@ class Mark:
     busy: BusyPolicy = "queue"
     period: float | None = None
     at_start: bool = False
-    move: "tuple[BoundDialogue, str] | None" = None
 
     def __post_init__(self) -> None:
         if self.busy not in get_args(BusyPolicy):

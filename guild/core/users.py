@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
-from guild.core.agent import BaseAgentProps
 from guild.core.durations import Seconds
 from guild.core.ids import check_user_id, shortest_form
 from guild.core.messages import message_type
 from guild.core.outcomes import Chunk, Reset
+from guild.core.props import BaseAgentProps
 from guild.core.settings import DAY, KIB
 
 AgentName = Annotated[str, BeforeValidator(shortest_form)]

@@ -15,11 +15,11 @@ from guild.client.locator import GuildSource
 from guild.core.errors import GuildError, InvalidValue
 from guild.gateway import console, metrics, pages, rest, websocket
 from guild.gateway.access import Access
+from guild.gateway.caller import Gateway
 from guild.gateway.guard import Guard
 from guild.gateway.identity import Identify, choose_sign_in
 from guild.gateway.limits import Limits, Rates, Sockets
 from guild.gateway.problems import answer_error
-from guild.gateway.visits import Gateway
 
 # A router that shows more than one user's data takes `dependencies=[Depends(require_operator)]`.
 _ROUTERS = (pages.router, rest.router, websocket.router, console.router, metrics.router)

@@ -11,8 +11,8 @@ from guild.admin import Admin
 from guild.admin.letters import as_data
 from guild.api.guild import Guild
 from guild.api.operations import admin_of
+from guild.gateway.caller import ThisGateway, require_operator
 from guild.gateway.pages import STATIC
-from guild.gateway.visits import ThisGateway, require_operator
 
 _FLOW_ROWS, _TRAFFIC_ROWS, _DEAD_LETTERS = 500, 12, 20
 

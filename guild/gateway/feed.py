@@ -13,10 +13,10 @@ from typing import Any
 from guild.client.log_reader import LogReader
 from guild.core.errors import GuildError
 from guild.core.users import UserEvent
+from guild.gateway.caller import Caller
 from guild.gateway.identity import unauthorized
 from guild.gateway.problems import Problem, problem_for
-from guild.gateway.shapes import Frame, event_frame, ready_frame
-from guild.gateway.visits import Visit
+from guild.gateway.schemas import Frame, event_frame, ready_frame
 
 Write = Callable[[Frame], Awaitable[None]]
 
@@ -27,13 +27,13 @@ class ClientGone(GuildError):
 
 @dataclass(frozen=True, slots=True)
 class Feed:
-    visit: Visit
+    caller: Caller
     events: LogReader[UserEvent]
     ready: Frame
 
-    async def pour(self, write: Write) -> Problem:
+    async def write_frames(self, write: Write) -> Problem:
         """Write frames until there can be no more, tell the client why, and return that reason."""
-        expires_at = self.visit.identity.expires_at
+        expires_at = self.caller.identity.expires_at
         await write(self.ready)
         try:
             async with asyncio.timeout(None if expires_at is None else expires_at - time.time()):
@@ -52,24 +52,24 @@ class Feed:
 
 
 @asynccontextmanager
-async def open_feed(visit: Visit, after: str | None) -> AsyncIterator[Feed]:
+async def open_feed(caller: Caller, after: str | None) -> AsyncIterator[Feed]:
     """Whatever this raises comes before the first byte, so it can still be an HTTP status."""
-    user = visit.user
-    with visit.gateway.sockets.hold(user.id):
+    user = caller.user
+    with caller.gateway.sockets.hold(user.id):
         async with aclosing(user.events(after or None)) as events:
             # The cursor first: a question that opens in between then comes twice, and not never.
             cursor = await events.start()
-            yield Feed(visit, events, ready_frame(user.id, cursor, await user.questions()))
+            yield Feed(caller, events, ready_frame(user.id, cursor, await user.questions()))
 
 
 def error_frame(problem: Problem) -> Frame:
     return {"kind": "error", **problem.model_dump(exclude_none=True)}
 
 
-async def deliver(sending: Awaitable[None], visit: Visit) -> None:
+async def deliver(sending: Awaitable[None], caller: Caller) -> None:
     """The server holds a send back while the client's buffers are full."""
     try:
-        async with asyncio.timeout(visit.gateway.limits.slow_client_timeout):
+        async with asyncio.timeout(caller.gateway.limits.slow_client_timeout):
             await sending
     except OSError:
         raise ClientGone from None

@@ -4,8 +4,8 @@ from fastapi import APIRouter, Depends
 from fastapi.responses import Response
 
 from guild.api.operations import admin_of
+from guild.gateway.caller import ThisGateway, require_operator
 from guild.gateway.problems import Rejected
-from guild.gateway.visits import ThisGateway, require_operator
 from guild.telemetry.switch import INSTALL_EXTRA
 
 router = APIRouter(include_in_schema=False, dependencies=[Depends(require_operator)])

@@ -6,9 +6,9 @@ from fastapi import APIRouter
 from fastapi.responses import FileResponse
 from pydantic import BaseModel
 
+from guild.gateway.caller import ThisGateway
 from guild.gateway.identity import SignInKind
 from guild.gateway.problems import Problem
-from guild.gateway.visits import ThisGateway
 
 STATIC = Path(__file__).with_name("static")
 

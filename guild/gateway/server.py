@@ -13,9 +13,9 @@ from fastapi import FastAPI
 from guild.core.durations import milliseconds
 from guild.core.errors import GuildError, InvalidValue, Unavailable
 from guild.core.log import get_logger
+from guild.gateway.caller import Gateway
 from guild.gateway.guard import is_loopback
 from guild.gateway.identity import SECRET_VARIABLE
-from guild.gateway.visits import Gateway
 
 GRACE = 5
 """Seconds that a stopping gateway lets requests finish."""

@@ -7,9 +7,9 @@ from pydantic_core import to_json
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from guild.gateway.caller import Caller
 from guild.gateway.feed import ClientGone, deliver, open_feed, until_one_ends
-from guild.gateway.shapes import Frame
-from guild.gateway.visits import Visit
+from guild.gateway.schemas import Frame
 
 
 class EventStream(StreamingResponse):
@@ -17,19 +17,19 @@ class EventStream(StreamingResponse):
 
     media_type = "text/event-stream"
 
-    def __init__(self, visit: Visit, after: str | None, status_code: int = 200) -> None:
+    def __init__(self, caller: Caller, after: str | None, status_code: int = 200) -> None:
         super().__init__((), status_code, {"X-Accel-Buffering": "no"})
-        self._visit = visit
+        self._caller = caller
         self._after = after
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        visit, dropped = self._visit, False
+        caller, dropped = self._caller, False
 
         async def write(body: bytes) -> None:
             nonlocal dropped
             try:
                 await deliver(
-                    send({"type": "http.response.body", "body": body, "more_body": bool(body)}), visit
+                    send({"type": "http.response.body", "body": body, "more_body": bool(body)}), caller
                 )
             except ClientGone:
                 dropped = True
@@ -37,16 +37,16 @@ class EventStream(StreamingResponse):
 
         async def keep_alive() -> None:
             while True:
-                await asyncio.sleep(visit.gateway.limits.keepalive)
+                await asyncio.sleep(caller.gateway.limits.keepalive)
                 await write(b":\n\n")
 
-        async with open_feed(visit, self._after) as feed:
+        async with open_feed(caller, self._after) as feed:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             await until_one_ends(
-                feed.pour(lambda frame: write(_encode(frame))),
+                feed.write_frames(lambda frame: write(_encode(frame))),
                 keep_alive(),
                 self.listen_for_disconnect(receive),
-                visit.gateway.stopping.wait(),
+                caller.gateway.stopping.wait(),
             )
         # The server closes the connection of a response that is left unfinished.
         if not dropped:

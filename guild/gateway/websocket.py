@@ -5,10 +5,10 @@ from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
 from guild.core.errors import GuildError, InvalidMessage
+from guild.gateway.caller import Caller, ThisCaller
 from guild.gateway.feed import ClientGone, Feed, deliver, error_frame, open_feed, until_one_ends
 from guild.gateway.problems import Rejected, problem_for
-from guild.gateway.shapes import COMMAND, AnswerCommand, ChatCommand, Frame
-from guild.gateway.visits import ThisVisit, Visit
+from guild.gateway.schemas import COMMAND, AnswerCommand, ChatCommand, Frame
 
 _SUBPROTOCOL = "guild"
 
@@ -16,20 +16,20 @@ router = APIRouter()
 
 
 @router.websocket("/v1/ws")
-async def talk(socket: WebSocket, visit: ThisVisit, after: str | None = None) -> None:
-    async with open_feed(visit, socket.headers.get("last-event-id") or after) as feed:
+async def serve_socket(socket: WebSocket, caller: ThisCaller, after: str | None = None) -> None:
+    async with open_feed(caller, socket.headers.get("last-event-id") or after) as feed:
         await socket.accept(_SUBPROTOCOL if _SUBPROTOCOL in socket.scope.get("subprotocols", ()) else None)
-        line = _Line(socket, visit)
+        line = _Connection(socket, caller)
         await until_one_ends(line.speak(feed), line.listen())
 
 
-class _Line:
-    def __init__(self, socket: WebSocket, visit: Visit) -> None:
+class _Connection:
+    def __init__(self, socket: WebSocket, caller: Caller) -> None:
         self._socket = socket
-        self._visit = visit
+        self._caller = caller
 
     async def speak(self, feed: Feed) -> None:
-        problem = await feed.pour(self._write)
+        problem = await feed.write_frames(self._write)
         await self._send({"type": "websocket.close", "code": 4000 + problem.status, "reason": problem.code})
 
     async def listen(self) -> None:
@@ -50,7 +50,7 @@ class _Line:
             return {**error_frame(problem_for(error)), "ref": ref}
 
     def _parse(self, data: bytes) -> object:
-        if len(data) > (most := self._visit.gateway.limits.max_body_bytes):
+        if len(data) > (most := self._caller.gateway.limits.max_body_bytes):
             raise Rejected(413, "too_large", f"The frame is too large: the limit is {most} bytes.")
         try:
             return from_json(data, allow_inf_nan=False)
@@ -58,14 +58,14 @@ class _Line:
             raise InvalidMessage(f"The frame is not JSON: {error}.") from None
 
     async def _obey(self, sent: object) -> Frame:
-        visit = await self._visit.gateway.admit(self._visit.identity)
+        caller = await self._caller.gateway.admit(self._caller.identity)
         command = COMMAND.validate_python(sent)
         if isinstance(command, ChatCommand):
-            return dict(await visit.send(command, command.idempotency_key))
+            return dict(await caller.send(command, command.idempotency_key))
         if isinstance(command, AnswerCommand):
-            await visit.user.answer(command.question_id, command.value)
+            await caller.user.answer(command.question_id, command.value)
         else:
-            await visit.user.cancel()
+            await caller.user.cancel()
         return {}
 
     async def _write(self, frame: Frame) -> None:
@@ -73,6 +73,6 @@ class _Line:
 
     async def _send(self, message: Frame) -> None:
         try:
-            await deliver(self._socket.send(message), self._visit)
+            await deliver(self._socket.send(message), self._caller)
         except (WebSocketDisconnect, RuntimeError):  # The second is how a socket says that it is closed.
             raise ClientGone from None

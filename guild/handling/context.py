@@ -6,7 +6,7 @@ from typing import Any
 import orjson
 
 from guild.core.codec import plain_json
-from guild.core.dialogues import BoundDialogue, Node, Role
+from guild.core.dialogues import BoundDialogue, DialogueProtocol, Node, Role
 from guild.core.durations import Duration, milliseconds
 from guild.core.errors import DefinitionError, DialogueClosed, DialogueError, StaleMove
 from guild.core.ids import AgentId, check_name
@@ -51,7 +51,7 @@ class HandlerContext(WaitingContext):
         self._session = session
 
     async def start_dialogue(
-        self, dialogue: BoundDialogue, to: AgentId | str, message: object, *, idle: Duration | None = None
+        self, dialogue: DialogueProtocol, to: AgentId | str, message: object, *, idle: Duration | None = None
     ) -> Session:
         run = self._run
         if not isinstance(dialogue, BoundDialogue):
@@ -88,7 +88,7 @@ class HandlerContext(WaitingContext):
         )
 
     async def start_dialogues(
-        self, dialogue: BoundDialogue, message: object, *, idle: Duration | None = None
+        self, dialogue: DialogueProtocol, message: object, *, idle: Duration | None = None
     ) -> list[Session]:
         peers = await self._speakers(dialogue, message)
         return await asyncio.gather(

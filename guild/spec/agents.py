@@ -8,7 +8,7 @@ from guild.core.blueprint import Blueprint, blueprint_of
 from guild.core.errors import DefinitionError
 from guild.spec.imports import import_class, searching
 from guild.spec.models import AgentSpec, GuildSpec, Held, held, hold
-from guild.spec.paths import locate
+from guild.spec.parsing.paths import locate
 from guild.spec.problems import Finding, KeyPath, explain, refuse
 
 

@@ -12,12 +12,12 @@ from pydantic import BaseModel, ValidationError
 from guild.core.errors import DefinitionError
 from guild.spec.agents import find_blueprint
 from guild.spec.checks import check_spec, findings
-from guild.spec.documents import Document
 from guild.spec.models import AgentSpec, GuildSpec, Route, set_source
-from guild.spec.nodes import Node, Place, Unreadable
+from guild.spec.parsing.coercion import read_as
+from guild.spec.parsing.documents import Document
+from guild.spec.parsing.nodes import Node, Place, Unreadable
+from guild.spec.parsing.variables import conceal
 from guild.spec.problems import Finding, KeyPath, Problem, SpecError, explain, spell, without_mistakes
-from guild.spec.shapes import read_as
-from guild.spec.variables import conceal
 
 __all__ = ["GuildFile", "SpecError", "check_spec", "load_spec"]
 

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from guild.core.errors import GuildError, describe, did_you_mean
-from guild.spec.shapes import keys_at
+from guild.spec.parsing.coercion import keys_at
 
 KeyPath = tuple[str | int, ...]
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from guild import Guild
-from guild.cli.exits import FAILED
+from guild.cli.exit_codes import FAILED
 from tests.cli.agents import Deposit, Hold
 from tests.support.processes import PATIENCE, run_guild
 from tests.support.waiting import eventually
@@ -57,12 +57,12 @@ async def test_a_second_signal_stops_at_once(bank, redis_url, processes, tmp_pat
 
 SIGNALLED_WITHIN_THE_HANDLER = """
 import asyncio, signal, time
-from guild.cli import stopping
+from guild.cli import shutdown
 
-exit_after = stopping._exit_after
+exit_after = shutdown._exit_after
 
 def interrupted(*args):
-    stopping._exit_after = exit_after
+    shutdown._exit_after = exit_after
     signal.raise_signal(signal.SIGINT)
     exit_after(*args)
 
@@ -70,8 +70,8 @@ async def block():
     signal.raise_signal(signal.SIGTERM)
     time.sleep(3600)
 
-stopping._exit_after, stopping._LAST_SECONDS = interrupted, 0.1
-asyncio.run(stopping.serve_until_signalled(block, patience=3600))
+shutdown._exit_after, shutdown._LAST_SECONDS = interrupted, 0.1
+asyncio.run(shutdown.serve_until_signalled(block, patience=3600))
 """
 
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import pytest
 
-from guild.cli.init import write_project
+from guild.cli.commands.init import write_project
 from guild.spec.files import load_spec
 from tests.support.processes import PATIENCE, ROOT, Processes, environment
 

@@ -16,7 +16,7 @@ import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from guild.cli.stopping import LIFELINE
+from guild.cli.shutdown import LIFELINE
 from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]

@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from guild import Guild
 from guild.api.operations import probe_target
-from guild.cli.running import _children
+from guild.cli.commands.run import _children
 from guild.core.errors import InvalidValue
 from guild.telemetry.probes import serving_probes
 from tests.cli.agents import Account, Deposit, Hold

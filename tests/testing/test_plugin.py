@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from guild import GuildBuilder
-from guild.cli.init import write_project
+from guild.cli.commands.init import write_project
 from tests.support.processes import PATIENCE, environment, run_guild
 
 ONLY_OUR_PLUGINS = "--disable-plugin-autoload", "-p", "asyncio", "-p", "guild"

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from guild.api.guild import Guild
-from guild.cli.chat.company import settle
+from guild.cli.chat.fallback_worker import settle
 from guild.cli.chat.forms import Form
-from guild.cli.chat.keyboards import keyboard
+from guild.cli.chat.line_reader import open_line_reader
 from guild.cli.chat.screen import Screen, words_for
-from guild.cli.exits import INTERRUPTED
+from guild.cli.exit_codes import INTERRUPTED
 from guild.core.errors import GuildError, InvalidValue, QuestionClosed
 from guild.core.outcomes import Chunk, Reset
 from guild.core.users import Question, SystemAlert, UserChatResponse, UserEvent
@@ -36,7 +36,7 @@ class Chat:
         self._target = target
         self._screen = Screen()
         self._interrupted = asyncio.Event()
-        self._keyboard = keyboard(self._interrupted.set)
+        self._input = open_line_reader(self._interrupted.set)
         self._events = self._user.events()
         self._turn: str | None = None
         """The conversation of the open turn."""
@@ -47,7 +47,7 @@ class Chat:
 
     async def run(self) -> int:
         """Returns the exit code. A turn that ends in an alert is no failure of the chat."""
-        if self._keyboard.interactive:
+        if self._input.interactive:
             self._screen.note(
                 f"You are {self._user.id} in {self._guild.id}. Ctrl-C cancels a turn, and Ctrl-D leaves."
             )
@@ -61,7 +61,7 @@ class Chat:
                 return INTERRUPTED
         finally:
             loop.remove_signal_handler(signal.SIGINT)
-        if not self._keyboard.interactive:
+        if not self._input.interactive:
             await self._hear_out()
         if self._questions:
             self._screen.note("The question stays open for your next chat.")
@@ -75,7 +75,7 @@ class Chat:
         try:
             while True:
                 if self._turn is None or self._questions:
-                    line = line or asyncio.create_task(self._keyboard.read(self._prompt))
+                    line = line or asyncio.create_task(self._input.read(self._prompt))
                 elif line and not line.done():
                     await _end(line)
                     line = None
@@ -96,7 +96,7 @@ class Chat:
                 else:
                     self._show(event.result())
                     event = asyncio.ensure_future(anext(self._events))
-                    self._keyboard.refresh()
+                    self._input.refresh()
         finally:
             await _end(event, interrupt, *([line] if line else []))
             if not event.cancelled() and not event.exception():
@@ -120,7 +120,7 @@ class Chat:
                 self._turn = (await self._user.send(line, target=self._target)).conversation_id
         except GuildError as error:
             # At a prompt the line is still in the history, to be sent again.
-            if not self._keyboard.interactive and not isinstance(error, InvalidValue):
+            if not self._input.interactive and not isinstance(error, InvalidValue):
                 raise
             self._screen.line(f"! {error}", "yellow")
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from guild.cli import loop, output
-from guild.cli.exits import FAILED
+from guild.cli.exit_codes import FAILED
 from guild.cli.options import GuildArgument, JsonOption, UrlOption, UserOption, as_typed
 
 if TYPE_CHECKING:
@@ -19,11 +19,11 @@ _Target = Annotated[
 
 def chat(source: GuildArgument, user: UserOption, target: _Target = None, url: UrlOption = None) -> None:
     """Talk to a guild, at a prompt or from a pipe. With no live worker, this runs the file itself."""
-    from guild.cli.chat.company import answering_guild
+    from guild.cli.chat.fallback_worker import guild_with_worker
     from guild.cli.chat.session import Chat
 
     async def converse() -> int:
-        async with answering_guild(source, url) as guild:
+        async with guild_with_worker(source, url) as guild:
             return await Chat(guild, user, target).run()
 
     raise typer.Exit(loop.run(converse()))
@@ -38,12 +38,12 @@ def say(
     as_json: JsonOption = False,
 ) -> None:
     """Take one turn as a user, and print the answer."""
-    from guild.cli.chat.company import answering_guild
+    from guild.cli.chat.fallback_worker import guild_with_worker
     from guild.cli.chat.screen import words_for
     from guild.core.users import UserChatResponse
 
     async def take_turn() -> int:
-        async with answering_guild(source, url) as guild:
+        async with guild_with_worker(source, url) as guild:
             event = await _outcome(guild.user(user), text, target)
             if as_json:
                 about = {"kind": event.kind, "conversation_id": event.conversation_id, "text": event.text}

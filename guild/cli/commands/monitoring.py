@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from guild.cli import output
-from guild.cli.exits import FAILED
-from guild.cli.inspecting import as_operator
+from guild.cli.exit_codes import FAILED
+from guild.cli.operator_client import as_operator
 from guild.cli.options import GuildArgument, JsonOption, UrlOption, as_typed
 from guild.core.errors import InvalidValue, Unavailable, did_you_mean
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from guild.cli import output
-from guild.cli.inspecting import as_operator
 from guild.cli.internals import connection_of
+from guild.cli.operator_client import as_operator
 from guild.cli.options import JsonOption, UrlOption
 from guild.core.errors import InvalidValue, NotFound, did_you_mean
 
@@ -75,7 +75,7 @@ async def _draw_live(guild: "Guild") -> "Drawing":
 
 def _find_dialogue(name: str, file: str | None) -> "Dialogue | BoundDialogue":
     from guild.core.dialogues import BoundDialogue, Dialogue
-    from guild.core.patterns import chit_chat, negotiation
+    from guild.core.dialogues.patterns import chit_chat, negotiation
     from guild.spec.agents import find_blueprint, import_folders
     from guild.spec.files import load_spec
     from guild.spec.imports import import_class, searching

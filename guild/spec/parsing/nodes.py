@@ -1,7 +1,8 @@
 """A file's content in one form for all formats, with the place and spelling of every value."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from guild.core.errors import GuildError
 
@@ -45,6 +46,24 @@ class Node:
         if isinstance(self.value, dict):
             return list(self.value.values())
         return self.value if isinstance(self.value, list) else []
+
+
+class NodeBuilder(Protocol):
+    """What a format's parser calls to make nodes. `Document` implements it, and enforces the limits."""
+
+    def scalar(self, value: Any, text: str, place: Place) -> Node: ...
+
+    def sequence(self, items: list[Node], place: Place) -> Node: ...
+
+    def mapping(
+        self, entries: list[tuple[str, Place, Node]], place: Place, merged: Iterable[Node] = ()
+    ) -> Node: ...
+
+    def reuse(self, node: Node, place: Place) -> Node: ...
+
+    def include(self, written: str, place: Place) -> Node: ...
+
+    def mistake(self, place: Place, message: str) -> Node: ...
 
 
 class Unreadable(GuildError):

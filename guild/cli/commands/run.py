@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from guild.cli import loop, stopping
+from guild.cli import loop, shutdown
 from guild.cli.internals import connection_of, worker_of
 from guild.cli.options import FileArgument, UrlOption
 from guild.cli.servers import MEMORY, holding_server
@@ -76,7 +76,7 @@ async def _work(
             except asyncio.CancelledError:
                 hosting.log.info("Draining", grace=spec.settings.grace)
 
-    await stopping.serve_until_signalled(serve, patience=stopping.time_to_drain(spec.settings))
+    await shutdown.serve_until_signalled(serve, patience=shutdown.time_to_drain(spec.settings))
 
 
 def run(
@@ -129,14 +129,14 @@ def _command(*arguments: str) -> list[str]:
 
 async def _supervise(file: str, given_url: str | None, children: list["Child"], *, reload: bool) -> None:
     from guild.api.guild import Guild
-    from guild.cli.reloading import valid_changes
+    from guild.cli.reload import valid_changes
     from guild.core.log import get_logger
     from guild.spec.files import load_spec
     from guild.worker.supervisor import Supervisor
 
     spec = load_spec(file)
     log, alone = get_logger(guild=spec.id), len(children) == 1
-    patience = stopping.time_to_drain(spec.settings)
+    patience = shutdown.time_to_drain(spec.settings)
 
     async def serve() -> None:
         async with AsyncExitStack() as exits:
@@ -148,9 +148,9 @@ async def _supervise(file: str, given_url: str | None, children: list["Child"], 
                 raise InvalidValue(
                     "Processes cannot share memory://. Give a server's URL, or run one worker without --http."
                 )
-            lifeline = exits.enter_context(stopping.lifeline())
+            lifeline = exits.enter_context(shutdown.lifeline())
             # Not in the arguments, where every user of the machine could read the URL's password.
-            env = {**os.environ, stopping.LIFELINE: str(lifeline), **({"GUILD_URL": url} if url else {})}
+            env = {**os.environ, shutdown.LIFELINE: str(lifeline), **({"GUILD_URL": url} if url else {})}
             changes = valid_changes(spec, _command("validate", "--", file), log)
             exits.push_async_callback(changes.aclose)
             while True:
@@ -161,4 +161,4 @@ async def _supervise(file: str, given_url: str | None, children: list["Child"], 
                         raise typer.Exit(await supervisor.wait())
                     await anext(changes)
 
-    await stopping.serve_until_signalled(serve, patience=patience + spec.settings.redis_timeout)
+    await shutdown.serve_until_signalled(serve, patience=patience + spec.settings.redis_timeout)

@@ -8,7 +8,7 @@ import typer
 
 from guild.cli import loop, output
 from guild.cli.options import GuildArgument, JsonOption, UrlOption
-from guild.cli.stopping import serve_until_signalled
+from guild.cli.shutdown import serve_until_signalled
 from guild.core.errors import GuildError, InvalidValue
 from guild.core.extras import install_hint
 

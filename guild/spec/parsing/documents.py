@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from guild.core.settings import Settings
-from guild.spec.formats import PARSERS
-from guild.spec.nodes import MAX_DEPTH, TOO_DEEP, Node, Place, Unreadable
-from guild.spec.paths import MAX_RAW_BYTES, decode, label, locate, read_bytes
-from guild.spec.variables import expand
+from guild.spec.parsing.formats import PARSERS
+from guild.spec.parsing.nodes import MAX_DEPTH, TOO_DEEP, Node, Place, Unreadable
+from guild.spec.parsing.paths import MAX_RAW_BYTES, decode, label, locate, read_bytes
+from guild.spec.parsing.variables import expand
 
 # The limit is needed before the file that sets it can be parsed.
 _RAISED_LIMIT = re.compile(r"""max_file_bytes["']?\s*[:=]\s*["']?(\d[\d_]{0,15})""")
@@ -72,7 +72,7 @@ class Document:
             values, keys = base.value | values, base.keys | keys
         return self._count(Node(values, place, keys=keys), 1 + sum(len(entry[0]) for entry in entries))
 
-    def again(self, node: Node, place: Place) -> Node:
+    def reuse(self, node: Node, place: Place) -> Node:
         """Another use of a node. It is shared, not copied, but counts in full."""
         self._expanded += node.size
         self.check_size(place, self._limit)
@@ -90,7 +90,7 @@ class Document:
         if len(self._open) > MAX_DEPTH:
             raise Unreadable(place, TOO_DEEP)
         if path in self._included:
-            return self.again(self._included[path], place)
+            return self.reuse(self._included[path], place)
         try:
             data = read_bytes(path, place)
             node = self._parse(path, decode(data, label(path)), len(data), place)

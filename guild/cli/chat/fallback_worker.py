@@ -10,12 +10,12 @@ from guild.cli.servers import MEMORY, holding_server
 from guild.client.locator import read_source
 from guild.core.errors import AskTimeout, NotFound, Unavailable
 
-_LOOK_EVERY = 1.0
-_SETTLING = 2.0
+_POLL_INTERVAL = 1.0
+_IDLE_TIMEOUT = 2.0
 
 
 @asynccontextmanager
-async def answering_guild(source: str, url: str | None) -> AsyncIterator[Guild]:
+async def guild_with_worker(source: str, url: str | None) -> AsyncIterator[Guild]:
     """A client of the guild. If it is found without a worker, this process runs its file from then on."""
     spec = read_source(source, hosting=False)
     has_file = not isinstance(spec, str)
@@ -26,7 +26,7 @@ async def answering_guild(source: str, url: str | None) -> AsyncIterator[Guild]:
             return
         guild = await exits.enter_async_context(Guild.connect(spec, url))
 
-        async def stand_in() -> None:
+        async def start_worker() -> None:
             if not has_file:
                 raise NotFound(
                     f"The guild {source!r} has no live worker. Start one with `guild run`, "
@@ -35,20 +35,20 @@ async def answering_guild(source: str, url: str | None) -> AsyncIterator[Guild]:
             await exits.enter_async_context(Guild.run(source, url))
             exits.push_async_callback(settle, guild)
 
-        async def stand_in_later() -> None:
-            await _until_deserted(guild)
-            await stand_in()
+        async def start_worker_when_needed() -> None:
+            await _until_no_workers(guild)
+            await start_worker()
             output.complain("The guild's last worker has gone, so its file now runs in this process.")
 
         if not (await guild.directory()).workers:
-            await stand_in()
+            await start_worker()
             yield guild
             return
         try:
             async with asyncio.TaskGroup() as tasks:
-                watching = tasks.create_task(stand_in_later())
+                watcher = tasks.create_task(start_worker_when_needed())
                 yield guild
-                watching.cancel()
+                watcher.cancel()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
@@ -56,12 +56,12 @@ async def answering_guild(source: str, url: str | None) -> AsyncIterator[Guild]:
 async def settle(guild: Guild) -> None:
     """Give what the last turn set off a moment to finish."""
     with suppress(AskTimeout):
-        await guild.wait_idle(_SETTLING)
+        await guild.wait_idle(_IDLE_TIMEOUT)
 
 
-async def _until_deserted(guild: Guild) -> None:
+async def _until_no_workers(guild: Guild) -> None:
     while True:
-        await asyncio.sleep(_LOOK_EVERY)
+        await asyncio.sleep(_POLL_INTERVAL)
         with suppress(Unavailable):
             if not (await guild.directory()).workers:
                 return

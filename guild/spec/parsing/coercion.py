@@ -13,7 +13,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 from pydantic import BaseModel, SecretStr
 
 from guild.core.messages import members
-from guild.spec.nodes import Node
+from guild.spec.parsing.nodes import Node
 
 
 def read_as(node: Node, annotation: Any) -> Any:

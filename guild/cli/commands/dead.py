@@ -7,8 +7,8 @@ import typer
 from typer.core import TyperGroup
 
 from guild.cli import output
-from guild.cli.exits import FAILED
-from guild.cli.inspecting import as_operator
+from guild.cli.exit_codes import FAILED
+from guild.cli.operator_client import as_operator
 from guild.cli.options import GuildArgument, JsonOption, UrlOption
 from guild.core.errors import InvalidValue
 
@@ -58,7 +58,7 @@ def list_letters(
     from guild.admin.letters import as_data
     from guild.api.operations import admin_of
     from guild.cli.reports import layout
-    from guild.cli.reports.letters import list_report
+    from guild.cli.reports.dead_letters import list_report
 
     async def call(guild: "Guild") -> list["DeadLetter"]:
         letters: list[DeadLetter] = []
@@ -89,7 +89,7 @@ def show(
     from guild.admin.letters import as_data
     from guild.api.operations import admin_of
     from guild.cli.reports import layout
-    from guild.cli.reports.letters import letter_report
+    from guild.cli.reports.dead_letters import letter_report
 
     letter = as_operator(source, url, lambda guild: admin_of(guild).dead_letter(letter_id))
     if as_json:

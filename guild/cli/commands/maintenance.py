@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from guild.cli import loop, output
-from guild.cli.exits import FAILED
-from guild.cli.inspecting import as_operator
+from guild.cli.commands.monitoring import ConversationArgument
+from guild.cli.exit_codes import FAILED
+from guild.cli.operator_client import as_operator
 from guild.cli.options import GuildArgument, JsonOption, UrlOption
-from guild.cli.watching import ConversationArgument
 from guild.core.errors import GuildError, InvalidValue, NotFound
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def doctor(source: GuildArgument, url: UrlOption = None, as_json: JsonOption = F
     """Check the server's version, persistence, eviction and rights. Exits with 1 if a check fails."""
     from guild.admin.doctor import examine
     from guild.cli.reports import layout
-    from guild.cli.reports.findings import findings_report
+    from guild.cli.reports.doctor import findings_report
 
     findings = loop.run(examine(source, url))
     if as_json:

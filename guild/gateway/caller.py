@@ -1,4 +1,4 @@
-"""Who is calling, and what they may do. Every route and socket reaches the guild through a `Visit`."""
+"""Who is calling, and what they may do. Every route and socket reaches the guild through a `Caller`."""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from guild.gateway.access import Access
 from guild.gateway.identity import Identity, SignIn, unauthorized
 from guild.gateway.limits import Limits, Rates, Sockets
 from guild.gateway.problems import Rejected
-from guild.gateway.shapes import Accepted, Chat, Reply
+from guild.gateway.schemas import Accepted, Chat, Reply
 
 
 @dataclass(slots=True)
@@ -29,18 +29,18 @@ class Gateway:
     sockets: Sockets
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
 
-    async def admit(self, identity: Identity) -> "Visit":
+    async def admit(self, identity: Identity) -> "Caller":
         """Let one request or frame in."""
         self.rates.take(identity.user_id, monotonic())
         directory = await self.access.reach()
         try:
-            return Visit(self, identity, self.access.guild.user(identity.user_id), directory)
+            return Caller(self, identity, self.access.guild.user(identity.user_id), directory)
         except InvalidValue as error:
             raise unauthorized(str(error)) from None
 
 
 @dataclass(frozen=True, slots=True)
-class Visit:
+class Caller:
     gateway: Gateway
     identity: Identity
     user: User
@@ -71,11 +71,11 @@ async def _gateway_of(connection: HTTPConnection) -> Gateway:
 ThisGateway = Annotated[Gateway, Depends(_gateway_of)]
 
 
-async def _visit_of(connection: HTTPConnection, gateway: ThisGateway) -> Visit:
+async def _caller_of(connection: HTTPConnection, gateway: ThisGateway) -> Caller:
     return await gateway.admit(await gateway.sign_in(connection))
 
 
-ThisVisit = Annotated[Visit, Depends(_visit_of)]
+ThisCaller = Annotated[Caller, Depends(_caller_of)]
 
 
 async def require_operator(connection: HTTPConnection, gateway: ThisGateway) -> Identity:

@@ -1,31 +1,21 @@
-"""Dialogues: graphs of the moves that two agents may make, and their binding to messages."""
+"""The rules of a dialogue as data: its nodes, its edges and the message class on each edge.
 
-import inspect
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+Nothing here knows about handlers, so `Context` and the session rules can depend on it. The classes that
+users make, `Dialogue` and `BoundDialogue`, extend these in `guild.core.dialogues`.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import combinations
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel
-
-from guild.core.durations import Duration
 from guild.core.errors import DefinitionError, did_you_mean
-from guild.core.handlers import Mark, MethodT, optional_seconds
 from guild.core.ids import check_name
-from guild.core.messages import message_type, wire_name
+from guild.core.messages import wire_name
 from guild.core.protocols import Protocol, outline
-
-if TYPE_CHECKING:
-    from guild.core.context import Context
 
 Role = Literal["initiator", "responder"]
 ROLES: tuple[Role, Role] = ("initiator", "responder")
-
-EXPIRY = "(expired)"
-"""Stands where an edge's name would, for the notice that a session has expired."""
-
-DefaultHandler = Callable[[Any, Any, "Context"], Awaitable[None]]
-DefaultT = TypeVar("DefaultT", bound=DefaultHandler)
 
 
 class Node(str):
@@ -78,16 +68,8 @@ class Edge:
         return (self.by,) if self.by else ROLES
 
 
-@message_type("guild.DialogueExpired")
-class DialogueExpired(BaseModel):
-    """Both sides get this when an open session has had no move for its idle time."""
-
-    session_id: str
-    state: str
-
-
-class Dialogue:
-    """An abstract pattern of moves. A node with no way out ends the dialogue."""
+class DialogueGraph:
+    """The nodes and edges of a dialogue, checked so that every node can be reached and can reach an end."""
 
     def __init__(self, name: str, version: str, edges: Iterable[Edge], *, description: str = "") -> None:
         self.name = check_name(name, "dialogue name")
@@ -102,14 +84,6 @@ class Dialogue:
         self.ends = frozenset(self.nodes) - {edge.source for edge in self.edges}
         self._check_paths()
         _check_ambiguity(name, self.edges, lambda edge: edge.name, "Remove one, or rename it")
-
-    def extend(self, name: str, version: str | None = None, *, edges: Iterable[Edge]) -> "Dialogue":
-        """A new pattern with these edges, and their nodes, added."""
-        return Dialogue(name, version or self.version, [*self.edges, *edges], description=self.description)
-
-    def bind(self, name: str, messages: Mapping[str, type] | None = None, /, **more: type) -> "BoundDialogue":
-        """Give each edge its message class, by keyword or in a mapping."""
-        return BoundDialogue(name, self, {**(messages or {}), **more})
 
     def _check_paths(self) -> None:
         forwards = [(edge.source, edge.target) for edge in self.edges]
@@ -129,14 +103,13 @@ class Dialogue:
         return f"<Dialogue {self.name} {self.version}>"
 
 
-class BoundDialogue(Protocol):
-    """A pattern with a message class on each edge. Made by `Dialogue.bind`."""
+class DialogueProtocol(Protocol):
+    """A dialogue graph with a message class on each edge, which is all that is needed to check a move."""
 
-    def __init__(self, name: str, pattern: Dialogue, messages: Mapping[str, type]) -> None:
+    def __init__(self, name: str, pattern: DialogueGraph, messages: Mapping[str, type]) -> None:
         self.name = name
         self.pattern = pattern
         self.messages = dict(messages)
-        self.defaults: dict[str, DefaultHandler] = {}
         for edge in messages:
             self._check_edge(edge)
         if unbound := sorted({edge.name for edge in pattern.edges} - messages.keys()):
@@ -152,31 +125,6 @@ class BoundDialogue(Protocol):
             lambda edge: wire_name(messages[edge.name]),
             "Bind them to different messages",
         )
-
-    def on(
-        self, edge: str, *, retries: int | None = None, timeout: Duration | None = None
-    ) -> Callable[[MethodT], MethodT]:
-        """Mark the method that handles the peer's move along this edge."""
-        return Mark(retries=retries, timeout=optional_seconds(timeout), move=(self, self._check_edge(edge)))
-
-    def on_expired(self, method: MethodT) -> MethodT:
-        """Mark the method that gets `DialogueExpired`."""
-        return Mark(move=(self, EXPIRY))(method)
-
-    def default(self, edge: str) -> Callable[[DefaultT], DefaultT]:
-        """Mark a function `(agent, message, ctx)` as this edge's handler in agents that have none."""
-        self._check_edge(edge)
-
-        def register(function: DefaultT) -> DefaultT:
-            is_async = bool(inspect.iscoroutinefunction(function))
-            if not is_async or len(inspect.signature(function).parameters) != 3:
-                raise DefinitionError(
-                    f"Write the default for {edge!r} as `async def f(agent, message, ctx)`."
-                )
-            self.defaults[edge] = function
-            return function
-
-        return register
 
     def _check_edge(self, edge: str) -> str:
         names = list(dict.fromkeys(known.name for known in self.pattern.edges))

@@ -1,6 +1,6 @@
 """YAML 1.2 with `!include`, aliases and merge keys. No tag constructs an object."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError
@@ -8,10 +8,7 @@ from ruamel.yaml.nodes import MappingNode, ScalarNode
 from ruamel.yaml.reader import ReaderError
 
 from guild.core.errors import did_you_mean
-from guild.spec.nodes import Node, Place, Unreadable, syntax_error
-
-if TYPE_CHECKING:
-    from guild.spec.documents import Document
+from guild.spec.parsing.nodes import Node, NodeBuilder, Place, Unreadable, syntax_error
 
 _STANDARD = "tag:yaml.org,2002:"
 _CONVERTED = {f"{_STANDARD}{kind}" for kind in ("null", "bool", "int", "float")}
@@ -19,7 +16,7 @@ _KEPT = {f"{_STANDARD}{kind}" for kind in ("str", "timestamp", "value", "merge",
 
 
 class YamlParser:
-    def __init__(self, file: str, document: "Document") -> None:
+    def __init__(self, file: str, document: NodeBuilder) -> None:
         self._file = file
         self._document = document
         self._yaml = YAML(typ="safe", pure=True)
@@ -47,7 +44,7 @@ class YamlParser:
             node = self._seen[id(source)] = self._convert(source, self._place(source))
             return node
         if earlier := self._seen[id(source)]:
-            return self._document.again(earlier, self._place(source))
+            return self._document.reuse(earlier, self._place(source))
         return self._document.mistake(self._place(source), "This value holds an alias of itself. Remove it.")
 
     def _convert(self, source: Any, place: Place) -> Node:

@@ -1,26 +1,23 @@
-"""One parser per file format. Each hands what it finds to a `Document`, and imports its library on use."""
+"""One parser per file format. Each hands what it finds to a `NodeBuilder`, and imports its library on use."""
 
 import json
 import re
 from bisect import bisect_left
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from guild.spec.nodes import Node, Place, Unreadable, syntax_error
-
-if TYPE_CHECKING:
-    from guild.spec.documents import Document
+from guild.spec.parsing.nodes import Node, NodeBuilder, Place, Unreadable, syntax_error
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]+|\\.)*+"|[\[\]{}]|[^\s,:\[\]{}]+')
 
 
-def _parse_yaml(text: str, file: str, document: "Document") -> Node:
-    from guild.spec.yaml_format import YamlParser
+def _parse_yaml(text: str, file: str, document: NodeBuilder) -> Node:
+    from guild.spec.parsing.yaml_format import YamlParser
 
     return YamlParser(file, document).parse(text)
 
 
-def _parse_json(text: str, file: str, document: "Document") -> Node:
+def _parse_json(text: str, file: str, document: NodeBuilder) -> Node:
     """The library checks the syntax but gives no lines, so the tokens are then walked for them."""
     try:
         json.loads(text)
@@ -54,7 +51,7 @@ class _WrittenFloat(str):
     """A TOML float, still as it was spelt."""
 
 
-def _parse_toml(text: str, file: str, document: "Document") -> Node:
+def _parse_toml(text: str, file: str, document: NodeBuilder) -> Node:
     import tomllib
 
     try:
@@ -80,7 +77,7 @@ def _parse_toml(text: str, file: str, document: "Document") -> Node:
     return read(data, ())
 
 
-PARSERS: dict[str, Callable[[str, str, "Document"], Node]] = {
+PARSERS: dict[str, Callable[[str, str, NodeBuilder], Node]] = {
     ".yaml": _parse_yaml,
     ".yml": _parse_yaml,
     ".json": _parse_json,

@@ -11,7 +11,7 @@ from guild.cli import output
 from guild.cli.options import as_typed
 
 
-class Keyboard(Protocol):
+class LineReader(Protocol):
     interactive: bool
 
     async def read(self, prompt: Callable[[], str]) -> str | None:
@@ -21,7 +21,7 @@ class Keyboard(Protocol):
         """The prompt may have changed."""
 
 
-def keyboard(on_interrupt: Callable[[], None]) -> Keyboard:
+def open_line_reader(on_interrupt: Callable[[], None]) -> LineReader:
     return _Prompt(on_interrupt) if sys.stdin.isatty() and sys.stdout.isatty() else _Pipe()
 
 

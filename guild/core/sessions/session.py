@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from guild.core.dialogues import BoundDialogue, Edge, Node, Role
 from guild.core.errors import DialogueClosed, DialogueError, StaleMove
 from guild.core.ids import AgentId
+from guild.core.sessions.graph import DialogueProtocol, Edge, Node, Role
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +59,7 @@ def other(role: Role) -> Role:
     return "responder" if role == "initiator" else "initiator"
 
 
-def choose_edge(dialogue: BoundDialogue, record: SessionRecord, role: Role, seen: int, cls: type) -> Edge:
+def choose_edge(dialogue: DialogueProtocol, record: SessionRecord, role: Role, seen: int, cls: type) -> Edge:
     """The edge that a message of this class takes, for a side that has handled moves up to `seen`."""
     if not record.open:
         raise DialogueClosed(f"This session of {dialogue.name!r} is closed, so {cls.__name__} was not sent.")
@@ -80,7 +80,7 @@ def choose_edge(dialogue: BoundDialogue, record: SessionRecord, role: Role, seen
     )
 
 
-def after_move(dialogue: BoundDialogue, record: SessionRecord, role: Role, edge: Edge) -> SessionRecord:
+def after_move(dialogue: DialogueProtocol, record: SessionRecord, role: Role, edge: Edge) -> SessionRecord:
     number = record.moves + 1
     return record.model_copy(
         update={

@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 
 from guild.core.errors import did_you_mean
-from guild.spec.nodes import Place, Unreadable
+from guild.spec.parsing.nodes import Place, Unreadable
 
 MAX_RAW_BYTES = 64 * 1024 * 1024
 

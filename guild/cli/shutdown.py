@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from guild.cli.exits import FAILED
+from guild.cli.exit_codes import FAILED
 
 if TYPE_CHECKING:
     from guild.core.settings import Settings

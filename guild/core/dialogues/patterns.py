@@ -3,7 +3,8 @@
 Leaving is `anytime` in both, so that a peer who keeps moving cannot hold the other side in a session.
 """
 
-from guild.core.dialogues import Dialogue, Edge, Node
+from guild.core.dialogues.dialogue import Dialogue
+from guild.core.sessions import Edge, Node
 
 _invited = Node("invited", "The responder decides whether to talk")
 _chatting = Node("chatting", "Either side may speak")
