@@ -10,12 +10,12 @@ from guild.core.errors import BrokerError
 from guild.core.settings import MIB, Settings
 from guild.outbound.catalog import Catalog
 from guild.streams.broker import Broker
-from guild.streams.dialer import Dialer
+from guild.streams.connector import Connector
 from guild.streams.health import check_version, server_config, server_info
 from guild.streams.keys import Keys
 from guild.streams.rights import missing_rights
 
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 _NEARLY_FULL = 0.9
 
 Info = dict[str, str]
@@ -30,16 +30,16 @@ class Finding:
 
 
 async def examine(source: GuildSource, url: str | None = None) -> list[Finding]:
-    """Connects by itself and declares nothing, so that it works where opening a `Guild` fails."""
+    """Check a guild's server. It connects by itself, so it works where opening a `Guild` fails."""
     guild = read_source(source, hosting=False)
     keys, settings = (Keys(guild), None) if isinstance(guild, str) else (Keys(guild.id), guild.settings)
     findings = []
     async with AsyncExitStack() as exits:
-        exits.push_async_callback((place := Locator(guild, url)).leave)
+        exits.push_async_callback((locator := Locator(guild, url)).leave)
         try:
-            dialer = Dialer(await place.enter(memory_will_do=False), keys.prefix)
-            exits.callback(dialer.close)
-            broker = Broker(dialer, keys, timeout=_PATIENCE, patience=_PATIENCE)
+            connector = Connector(await locator.enter(memory_will_do=False), keys.prefix)
+            exits.callback(connector.close)
+            broker = Broker(connector, keys, timeout=_TIMEOUT, patience=_TIMEOUT)
             exits.push_async_callback(broker.close)
             async for finding in _findings(broker, settings):
                 findings.append(finding)
@@ -50,19 +50,19 @@ async def examine(source: GuildSource, url: str | None = None) -> list[Finding]:
 
 async def _findings(broker: Broker, settings: Settings | None) -> AsyncIterator[Finding]:
     await check_version(broker)
-    if broker.dialer.location.kind == "memory":
+    if broker.connector.location.kind == "memory":
         yield Finding("server", "warning", "memory:// keeps nothing.", "Use a real server outside tests.")
         return
     info: Info = {}
     for section in ("server", "persistence", "memory", "replication"):
         info |= await server_info(broker, section)
-    yield _server(info, str(broker.dialer.location))
+    yield _server(info, str(broker.connector.location))
     if info:
         yield _persistence(info, await server_config(broker, "appendfsync"))
         yield _eviction(info)
         yield _memory(info)
     if missing := await missing_rights(broker):
-        user = broker.dialer.location.login.get("username", "default")
+        user = broker.connector.location.login.get("username", "default")
         remedy = f"Run `ACL SETUSER {user} {' '.join(missing)}` as an administrator."
         yield Finding("rights", "failed", f"This user lacks {', '.join(missing)}.", remedy)
         return

@@ -3,8 +3,8 @@
 from collections.abc import AsyncIterator, Iterable
 from functools import partial
 
-from guild.admin import letters, traffic
-from guild.admin.letters import Tally
+from guild.admin import traffic
+from guild.admin.dead_letters import BulkResult, apply_to_each, matching, newest_letters
 from guild.admin.status import Status, read_status
 from guild.admin.trace import Trace, read_trace
 from guild.admin.traffic import Filter, Handled, Missed
@@ -18,14 +18,17 @@ from guild.spec.models import Route
 
 
 class Admin:
-    """Of an open guild. A result is put together from several reads, so it is not of one instant."""
+    """The queries on an open guild. A result comes from several reads, so it is not a snapshot."""
 
     def __init__(self, connection: Connection, guild_id: str) -> None:
         self._connection = connection
         self._guild_id = guild_id
 
     async def _refreshed(self) -> Connection:
-        """With a fresh directory. A mistyped id must not pass for a guild with nothing wrong."""
+        """Return the connection with its directory refreshed.
+
+        It raises if Redis has no such guild, since a mistyped id would otherwise look like a healthy one.
+        """
         connection = self._connection
         await connection.catalog.refresh()
         if not connection.catalog.generation:
@@ -42,7 +45,7 @@ class Admin:
         return await read_status(await self._refreshed(), self._guild_id, most=most, slow_after=slow_after)
 
     async def drawing(self) -> Drawing:
-        """What the guild has declared to Redis."""
+        """Draw the agents and routes that the guild has declared in Redis."""
         catalog = (await self._refreshed()).catalog
         return draw_guild(catalog.directory, map(Route.model_validate, catalog.about.routes))
 
@@ -70,18 +73,18 @@ class Admin:
     async def dead_letters(
         self, *, agent: str | None = None, reason: str | None = None
     ) -> AsyncIterator[DeadLetter]:
-        """Those that there are now, oldest first. `agent` is an agent or an instance."""
-        async for letter in letters.matching(await self._refreshed(), agent, reason):
+        """Yield the present dead letters, oldest first. `agent` is an agent or an instance."""
+        async for letter in matching(await self._refreshed(), agent, reason):
             yield letter
 
     async def newest_dead_letters(self, most: int) -> list[DeadLetter]:
-        return await letters.newest_letters(await self._refreshed(), most)
+        return await newest_letters(await self._refreshed(), most)
 
     async def dead_letter(self, letter_id: str) -> DeadLetter:
         return read_dead_letter(await dead_letters.find(await self._refreshed(), letter_id))
 
-    async def retry_dead(self, ids: Iterable[str]) -> Tally:
-        return await letters.apply_to_each(partial(dead_letters.retry, await self._refreshed()), ids)
+    async def retry_dead(self, ids: Iterable[str]) -> BulkResult:
+        return await apply_to_each(partial(dead_letters.retry, await self._refreshed()), ids)
 
-    async def discard_dead(self, ids: Iterable[str]) -> Tally:
-        return await letters.apply_to_each(partial(dead_letters.discard, await self._refreshed()), ids)
+    async def discard_dead(self, ids: Iterable[str]) -> BulkResult:
+        return await apply_to_each(partial(dead_letters.discard, await self._refreshed()), ids)

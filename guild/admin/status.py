@@ -1,4 +1,4 @@
-"""How a guild is doing. The cost does not grow with its backlog."""
+"""Reads a guild's status, at a cost that does not grow with its backlog."""
 
 import asyncio
 import heapq
@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 from typing import get_args
 
 from guild.admin import stuck
-from guild.admin.letters import newest_letters
+from guild.admin.dead_letters import newest_letters
 from guild.admin.stuck import Stuck
 from guild.admin.traffic import FAILURES, rates
 from guild.admin.unfinished import MOST_RECORDS, Inbox, Unfinished, busy_inboxes, waiting_handlers
@@ -155,10 +155,10 @@ async def _retries(
 ) -> tuple[list[Unfinished], Counter[str], bool]:
     """The oldest messages that are being retried, how many each agent has, and whether some went unread."""
     share = max(MOST_RECORDS // max(len(inboxes), 1), 1000)
-    in_hand = await asyncio.gather(*(inbox.in_hand(share) for inbox in inboxes))
+    samples = await asyncio.gather(*(inbox.progress_records(share) for inbox in inboxes))
     failed = [
         (inbox, entry_id)
-        for inbox, records in zip(inboxes, in_hand, strict=True)
+        for inbox, records in zip(inboxes, samples, strict=True)
         for entry_id, progress in records.items()
         if progress.failures and progress.journal not in waiting
     ]
@@ -167,5 +167,5 @@ async def _retries(
     return (
         [message for messages in found for message in messages if message.state == "retrying"],
         Counter(inbox.agent for inbox, _ in failed),
-        any(len(records) == share for records in in_hand),
+        any(len(records) == share for records in samples),
     )

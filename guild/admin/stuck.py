@@ -55,7 +55,7 @@ def held_up(
     lease: timedelta,
     slow_after: timedelta,
 ) -> Stuck | None:
-    """Why a message that nothing is ahead of has not been handled, if by now it should have been."""
+    """Say why a message that is first in line is still unhandled, or return None if it is not overdue."""
     revision = max(worker.revision for worker in hosts)
     # Redis does not know which handlers an old worker has, only that it has had time to use one.
     if revision < agent.revision and age > min(lease, slow_after):

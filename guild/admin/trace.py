@@ -8,7 +8,7 @@ from datetime import datetime
 
 import orjson
 
-from guild.admin.letters import newest_letters
+from guild.admin.dead_letters import newest_letters
 from guild.admin.traffic import Filter, Handled, recent
 from guild.admin.unfinished import MOST_RECORDS, Inbox, Unfinished, busy_inboxes, waiting_handlers
 from guild.client.connection import Connection
@@ -83,7 +83,7 @@ def _spans(rows: Iterable[Handled], unfinished: Iterable[Unfinished]) -> dict[tu
 
 
 def in_tree_order(spans: Iterable[Span]) -> Iterator[Span]:
-    """Sets their depths. One whose cause is unknown, or in another conversation, is a root."""
+    """Yield spans depth first, and set their depths. One whose cause is not among them is a root."""
     ordered = sorted(spans, key=lambda span: span.at)
     recipients: defaultdict[str | None, dict[str | None, int]] = defaultdict(dict)
     for index, span in enumerate(ordered):
@@ -103,7 +103,7 @@ def in_tree_order(spans: Iterable[Span]) -> Iterator[Span]:
 async def _in_inboxes(
     connection: Connection, conversation_id: str, rows: Sequence[Handled], skew_ms: int
 ) -> list[Unfinished]:
-    """What waits or is being retried, and what is queued near either end of an inbox."""
+    """Find the conversation's messages that wait, are being retried, or are near an end of an inbox."""
     waiting = (await waiting_handlers(connection)).values()
     holders = {each.agent for each in waiting if each.conversation_id == conversation_id}
     holders |= {row.agent for row in rows if row.outcome == "retried"}
@@ -118,8 +118,8 @@ async def _in_inboxes(
         if len(found) < inbox.length:
             found += (await inbox.peek(_INBOX_END, newest_first=True)).messages
             if keys := keys_at[inbox.agent, inbox.partition]:
-                in_hand = await inbox.in_hand(MOST_RECORDS)
-                found += await inbox.look_up(each for each in in_hand if in_hand[each].key in keys)
+                records = await inbox.progress_records(MOST_RECORDS)
+                found += await inbox.look_up(each for each in records if records[each].key in keys)
         return [message for message in found if message.conversation_id == conversation_id]
 
     searches = await asyncio.gather(*map(search, await busy_inboxes(connection, skew_ms)))

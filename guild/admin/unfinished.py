@@ -19,7 +19,7 @@ from guild.streams.broker import Entry, entry_order
 from guild.streams.commands import instances, logs
 
 MOST_RECORDS = 20_000
-"""Waiting handlers, and messages in hand, that one query reads."""
+"""The most waiting handlers, and the most progress records, that one query reads."""
 
 _read_progress = TypeAdapter(Progress).validate_json
 
@@ -48,7 +48,7 @@ class Unfinished:
 
 
 class Peek(NamedTuple):
-    """One end of an inbox."""
+    """The messages at one end of an inbox."""
 
     first_arrived_at: datetime | None
     messages: list[Unfinished]
@@ -69,8 +69,8 @@ class Inbox:
     def _stream(self) -> str:
         return self.connection.keys.inbox(self.agent, self.partition)
 
-    async def in_hand(self, most: int) -> dict[bytes, Progress]:
-        """By entry id, the messages that have failed before or have a journal."""
+    async def progress_records(self, most: int) -> dict[bytes, Progress]:
+        """Read the records of the messages that have failed before or have a journal, by entry id."""
         records = await instances.sample_progress(self.connection.broker, self.agent, self.partition, most)
         return {entry_id: _read_progress(record) for entry_id, record in records.items()}
 
@@ -82,7 +82,7 @@ class Inbox:
         return moment(entry_order(entry_id)[0] + self.skew_ms)
 
     async def look_up(self, entry_ids: Iterable[bytes]) -> list[Unfinished]:
-        """Those that have not been finished meanwhile."""
+        """Describe the messages with these entry ids, except those that were finished meanwhile."""
         broker = self.connection.broker
         found = await asyncio.gather(*(logs.find(broker, self._stream, each) for each in entry_ids))
         return await self._explain([entry for entry in found if entry])
@@ -126,7 +126,7 @@ async def busy_inboxes(connection: Connection, skew_ms: int) -> list[Inbox]:
 
 
 async def waiting_handlers(connection: Connection) -> dict[str, Unfinished]:
-    """By journal id."""
+    """Describe the messages whose handlers are waiting, by journal id."""
     records = await instances.sample_waits(connection.broker, MOST_RECORDS)
     return {journal.decode(): _read_wait(record) for journal, record in records.items()}
 

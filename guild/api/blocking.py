@@ -38,8 +38,11 @@ P = ParamSpec("P")
 _CLOSED = "The guild is closed. Call BlockingGuild.connect() again for a new one."
 
 
-class _LastingExecutor(ThreadPoolExecutor):
-    """Pools refuse work once the main thread has ended, but other threads and `atexit` still make calls."""
+class _ShutdownSafeExecutor(ThreadPoolExecutor):
+    """An executor that runs a function in the caller's thread once the pool refuses work.
+
+    Pools do that when the main thread has ended, but other threads and `atexit` may still make calls.
+    """
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         with suppress(RuntimeError):
@@ -49,8 +52,8 @@ class _LastingExecutor(ThreadPoolExecutor):
         return future
 
 
-class _Portal:
-    """One process's way to a `Guild`, which it opens on a thread of its own at the first call."""
+class _LoopThread:
+    """A thread whose event loop runs one process's `Guild`. Both start at the first call."""
 
     def __init__(self, make: Callable[[], Guild]) -> None:
         self._make = make
@@ -72,7 +75,7 @@ class _Portal:
                 raise BrokerError(_CLOSED)
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
-                self._loop.set_default_executor(_LastingExecutor(thread_name_prefix="guild-client"))
+                self._loop.set_default_executor(_ShutdownSafeExecutor(thread_name_prefix="guild-client"))
                 self._thread.start()
                 atexit.register(self.close)
             future = asyncio.run_coroutine_threadsafe(self._with_guild(work), self._loop)
@@ -151,7 +154,7 @@ class BlockingGuild:
     def __init__(self, guild: GuildSpec | str, url: str | None) -> None:
         self.id = guild if isinstance(guild, str) else guild.id
         self._make = partial(Guild.connect, guild, url)
-        self._portals: dict[int, _Portal] = {}
+        self._loop_threads: dict[int, _LoopThread] = {}
         self._closed = False
 
     @classmethod
@@ -168,8 +171,8 @@ class BlockingGuild:
 
     def close(self) -> None:
         """Close this process's connections, as its exit would. Calls that still wait raise `BrokerError`."""
-        portal, self._closed = self._portal, True
-        portal.close()
+        loop_thread, self._closed = self._loop_thread, True
+        loop_thread.close()
 
     @property
     def name(self) -> str:
@@ -247,25 +250,25 @@ class BlockingGuild:
 
     def listen(
         self, topic: TopicId | str, *, after: str | None = None, timeout: Duration | None = None
-    ) -> "BlockingTail[TopicEvent]":
+    ) -> "BlockingLogReader[TopicEvent]":
         """As `Guild.listen`. A wait of over `timeout` for the next event raises `AskTimeout`."""
-        return BlockingTail(self, self._get(lambda guild: guild.listen(topic, after=after)), timeout)
+        return BlockingLogReader(self, self._get(lambda guild: guild.listen(topic, after=after)), timeout)
 
     def user(self, user_id: str) -> "BlockingUser":
         return BlockingUser(self, user_id)
 
     @property
-    def _portal(self) -> _Portal:
+    def _loop_thread(self) -> _LoopThread:
         # No lock here: another thread could be holding it when the process forks.
-        if (pid := os.getpid()) not in self._portals:
-            portal = self._portals.setdefault(pid, _Portal(self._make))
-            weakref.finalize(self, portal.stop).atexit = False
-        return self._portals[pid]
+        if (pid := os.getpid()) not in self._loop_threads:
+            loop_thread = self._loop_threads.setdefault(pid, _LoopThread(self._make))
+            weakref.finalize(self, loop_thread.stop).atexit = False
+        return self._loop_threads[pid]
 
     def _call(self, work: Callable[[Guild], Awaitable[T]]) -> T:
         if self._closed:
             raise BrokerError(_CLOSED)
-        return self._portal.call(work)
+        return self._loop_thread.call(work)
 
     def _get(self, read: Callable[[Guild], T]) -> T:
         async def work(guild: Guild) -> T:
@@ -292,21 +295,21 @@ class BlockingUser:
 
     def events(
         self, after: str | None = None, *, timeout: Duration | None = None
-    ) -> "BlockingTail[UserEvent]":
+    ) -> "BlockingLogReader[UserEvent]":
         """As `User.events`. A wait of over `timeout` for the next event raises `AskTimeout`."""
-        tail = self._guild._get(lambda guild: guild.user(self.id).events(after))
-        return BlockingTail(self._guild, tail, timeout)
+        reader = self._guild._get(lambda guild: guild.user(self.id).events(after))
+        return BlockingLogReader(self._guild, reader, timeout)
 
     def _call(self, work: Callable[[User], Awaitable[T]]) -> T:
         return self._guild._call(lambda guild: work(guild.user(self.id)))
 
 
 class _Stream(Generic[T]):
-    """An async iterator, which stays with the process that opened it."""
+    """Wraps an async iterator as a blocking one. Only the process that opened it can use it."""
 
     def __init__(self, guild: BlockingGuild, source: LogReader[T] | AnswerStream[Any]) -> None:
         self._guild = guild  # A guild that nothing refers to closes.
-        self._portal = guild._portal
+        self._loop_thread = guild._loop_thread
         self._source = source
 
     def __iter__(self) -> Self:
@@ -323,7 +326,7 @@ class _Stream(Generic[T]):
         return await anext(source)
 
     def _call(self, work: Callable[[Any], Awaitable[Any]]) -> Any:
-        return self._portal.call(lambda _: work(self._source))
+        return self._loop_thread.call(lambda _: work(self._source))
 
 
 class BlockingAnswerStream(_Stream[Chunk | Reset]):
@@ -332,11 +335,11 @@ class BlockingAnswerStream(_Stream[Chunk | Reset]):
     result = _blocking(AnswerStream[Any].result)
 
 
-class BlockingTail(_Stream[T]):
+class BlockingLogReader(_Stream[T]):
     """An iterator that ends only when closed, which any thread may do. A timeout loses no event."""
 
-    def __init__(self, guild: BlockingGuild, tail: LogReader[T], timeout: Duration | None) -> None:
-        super().__init__(guild, tail)
+    def __init__(self, guild: BlockingGuild, reader: LogReader[T], timeout: Duration | None) -> None:
+        super().__init__(guild, reader)
         self._timeout = None if timeout is None else seconds(timeout)
         if self._timeout == 0:
             raise InvalidValue("timeout=0 leaves no time to read from Redis. Give it a little longer.")

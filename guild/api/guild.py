@@ -1,4 +1,4 @@
-"""`Guild`: the way into a guild from outside it."""
+"""`Guild` is what a program uses to send to a guild's agents, and to host them."""
 
 import asyncio
 import builtins
@@ -36,15 +36,15 @@ from guild.outbound.declarations import Hosting, declaration, describe, register
 from guild.spec.models import GuildSpec
 from guild.spec.problems import SpecError
 from guild.streams.broker import Broker
-from guild.streams.dialer import Dialer
+from guild.streams.connector import Connector
 from guild.streams.health import check_server
 from guild.streams.keys import Keys
-from guild.telemetry.switch import choose_observer
+from guild.telemetry.configuration import choose_observer
 from guild.worker.worker import Worker
 
 T = TypeVar("T")
 
-_FIRST_CONTACT = 2.0
+_CONNECT_TIMEOUT = 2.0
 
 
 class Guild:
@@ -53,7 +53,7 @@ class Guild:
     def __init__(self, guild: GuildSpec | str, url: str | None, hosted: Iterable[str] | None) -> None:
         self._spec = guild if isinstance(guild, GuildSpec) else None
         self._id = guild if isinstance(guild, str) else guild.id
-        self._place = Locator(guild, url)
+        self._locator = Locator(guild, url)
         self._hosted = None if hosted is None else list(hosted)
         self._observer: Observer | None = choose_observer(self._id)
         self._worker: Worker | None = None
@@ -65,7 +65,7 @@ class Guild:
     def run(
         cls, spec_or_path: GuildSource, url: str | None = None, *, agents: Iterable[str] | None = None
     ) -> Self:
-        """Scheduler the guild's agents in this process, or only those in `agents`."""
+        """Host the guild's agents in this process, or only those in `agents`."""
         guild = read_source(spec_or_path, hosting=True)
         assert isinstance(guild, GuildSpec)
         known = [agent.id for agent in guild.agents]
@@ -99,11 +99,13 @@ class Guild:
         spec = self._spec
         hostings = [Hosting.of(a, spec) for a in spec.agents if a.id in (self._hosted or ())] if spec else []
         async with AsyncExitStack() as exits:
-            exits.push_async_callback(self._place.leave)
+            exits.push_async_callback(self._locator.leave)
             keys = Keys(self._id)
-            dialer = Dialer(await self._place.enter(memory_will_do=self._hosted is not None), keys.prefix)
-            exits.callback(dialer.close)
-            broker = Broker(dialer, keys, timeout=_FIRST_CONTACT, patience=_FIRST_CONTACT)
+            connector = Connector(
+                await self._locator.enter(memory_will_do=self._hosted is not None), keys.prefix
+            )
+            exits.callback(connector.close)
+            broker = Broker(connector, keys, timeout=_CONNECT_TIMEOUT, patience=_CONNECT_TIMEOUT)
             exits.push_async_callback(broker.close)
             await check_server(broker)
             catalog = Catalog(broker, spec.settings if spec else None)
@@ -168,18 +170,18 @@ class Guild:
     ) -> Receipt:
         """Returns once Redis has the message, which may be long before it is handled."""
         target, delay_ms = self._target(to), 0 if delay is None else milliseconds(delay)
-        ticket, head, deliver = self._connection.address(target, message, idempotency_key, delay_ms)
-        await self._connection.writer.submit(deliver, ticket)
+        identity, head, deliver = self._connection.address(target, message, idempotency_key, delay_ms)
+        await self._connection.writer.submit(deliver, identity)
         return Receipt(head["id"], head["conv"])
 
     async def publish(
         self, topic: TopicId | str, message: object, *, idempotency_key: str | None = None
     ) -> Receipt:
         topic_id = as_topic_id(topic)
-        ticket, head, body = self._connection.compose(f"topic {topic_id}", message, idempotency_key)
+        identity, head, body = self._connection.compose(f"topic {topic_id}", message, idempotency_key)
         head["topic"] = check_length(str(topic_id), self.settings.max_key_length)
         await self._connection.writer.submit(
-            lambda batch: batch.publish(topic_id.type, topic_id.source, head, body, None), ticket
+            lambda batch: batch.publish(topic_id.type, topic_id.source, head, body, None), identity
         )
         return Receipt(head["id"], head["conv"])
 
@@ -188,7 +190,7 @@ class Guild:
     ) -> Receipt:
         """Send to every agent that speaks the protocol. The receipt lists them."""
         gathering.refuse_dialogue(protocol)
-        ticket, head, body = self._connection.compose(
+        identity, head, body = self._connection.compose(
             f"protocol {getattr(protocol, 'digest', protocol)}", message, idempotency_key
         )
         recipients: list[AgentId] = []
@@ -198,7 +200,7 @@ class Guild:
             for recipient in recipients:
                 batch.deliver(recipient.type, recipient.key, head, body)
 
-        await self._connection.writer.submit(deliver, ticket)
+        await self._connection.writer.submit(deliver, identity)
         return Receipt(head["id"], head["conv"], tuple(recipients))
 
     def _target(self, to: AgentId | str) -> AgentId:
@@ -263,7 +265,7 @@ class Guild:
     ) -> AnswerStream[Any]:
         """Ask at once, and follow what the responder streams."""
         return AnswerStream(
-            lambda hear: self._request(to, message, timeout, idempotency_key, hear, stream=True),
+            lambda receive: self._request(to, message, timeout, idempotency_key, receive, stream=True),
             expect,
             on_agree,
         )
@@ -274,16 +276,16 @@ class Guild:
         message: object,
         timeout: Duration,
         idempotency_key: str | None,
-        on_news: Callable[[str, bytes], None] | None,
+        on_progress: Callable[[str, bytes], None] | None,
         *,
         stream: bool = False,
     ) -> Request:
-        connection, target, patience = self._connection, self._target(to), seconds(timeout)
-        ticket, head, deliver = connection.address(target, message, idempotency_key)
-        head["ttl"] = int(patience * 1000)
+        connection, target, limit = self._connection, self._target(to), seconds(timeout)
+        identity, head, deliver = connection.address(target, message, idempotency_key)
+        head["ttl"] = int(limit * 1000)
         if stream:
             head["stream"] = "asker"
-        return Request(connection, ticket, head, deliver, to=target, timeout=patience, on_news=on_news)
+        return Request(connection, identity, head, deliver, to=target, timeout=limit, on_progress=on_progress)
 
     async def gather(
         self,
@@ -296,7 +298,7 @@ class Guild:
         idempotency_key: str | None = None,
     ) -> Gathered[Any]:
         """Ask several instances, or a protocol's speakers, until `quorum` have answered or time is up."""
-        encode(message, self.settings), seconds(timeout)  # A mistake here is not the targets'.
+        encode(message, self.settings), seconds(timeout)  # Bad arguments raise once, not for each target.
         gathering.refuse_dialogue(targets := targets_or_protocol)
         catalog = self._connection.catalog
         if isinstance(targets, Protocol | str):
@@ -375,7 +377,7 @@ class Guild:
     async def register(
         self, type: str, cls: builtins.type[BaseAgent], factory: Callable[..., Any] | None = None
     ) -> None:
-        """Scheduler an agent in this process. One that the spec has keeps its properties and topics.
+        """Host an agent in this process. One that the spec has keeps its properties and topics.
 
         `factory` makes each instance. It may be async, and may take the instance's `AgentId`.
         """
@@ -383,7 +385,7 @@ class Guild:
             await self._host(registered(self._own_spec(), type, cls, factory))
 
     async def register_instance(self, agent_id: AgentId | str, agent: BaseAgent) -> None:
-        """Scheduler this very object. Its type is then hosted by this process alone."""
+        """Host this very object. Its type is then hosted by this process alone."""
         target = self._target(agent_id)
         async with self._registering:
             before = self._worker.hostings.get(target.type) if self._worker else None

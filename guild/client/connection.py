@@ -1,4 +1,4 @@
-"""A client's machinery, which `Guild`, its users and its admin queries share."""
+"""`Connection` holds what `Guild`, `User` and the admin queries share: the broker, writer and listener."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -6,7 +6,7 @@ from time import monotonic
 from typing import Any
 
 from guild.client.listener import Listener
-from guild.client.writer import QueuedWriter, Ticket
+from guild.client.writer import MessageIdentity, QueuedWriter
 from guild.core.codec import codec_for
 from guild.core.envelope import Head
 from guild.core.errors import AskTimeout
@@ -42,21 +42,24 @@ class Connection:
 
     def compose(
         self, destination: object, message: object, idempotency_key: str | None, user: str | None = None
-    ) -> tuple[Ticket, Head, bytes]:
-        """A message from outside, which starts a conversation."""
+    ) -> tuple[MessageIdentity, Head, bytes]:
+        """Encode a client's message, and give it the head of a new conversation."""
         name, body = encode(message, self.catalog.settings)
-        ticket = self.writer.ticket(destination, idempotency_key)
-        head = new_head(ticket.message_id, name, user)
+        identity = self.writer.identify(destination, idempotency_key)
+        head = new_head(identity.message_id, name, user)
         if self._observer:
             self._observer.stamp(head)
-        return ticket, head, body
+        return identity, head, body
 
     def address(
         self, to: AgentId, message: object, idempotency_key: str | None, delay_ms: int = 0
-    ) -> tuple[Ticket, Head, Effect]:
-        """A message for one instance. A `ChatRequest`, or one for a user's proxy, is in that user's name."""
+    ) -> tuple[MessageIdentity, Head, Effect]:
+        """Compose a message for one instance, and return the effect that delivers it too.
+
+        A `ChatRequest`, or a message for a user's proxy, is sent in that user's name.
+        """
         user = message.user_id if type(message) is ChatRequest and message.user_id != DEFAULT_KEY else None
-        ticket, head, body = self.compose(to, message, idempotency_key, user)
+        identity, head, body = self.compose(to, message, idempotency_key, user)
 
         def deliver(batch: Batch) -> None:
             agent = batch.directory[to.type]
@@ -64,7 +67,7 @@ class Connection:
                 head["user"] = to.key
             batch.deliver_after(to, head, body, delay_ms)
 
-        return ticket, head, deliver
+        return identity, head, deliver
 
     async def read_state(self, instance: AgentId) -> dict[str, Any] | None:
         await self.catalog.refresh()

@@ -63,7 +63,7 @@ def read_dead_letter(entry: Entry) -> DeadLetter:
 
 
 async def retry(connection: Connection, letter_id: str) -> None:
-    """Put it at the end of its inbox, with its attempts and its conversation's limits counted afresh."""
+    """Put a dead letter at the end of its inbox. Its attempts and its conversation's limits start anew."""
     fields = as_dict((await find(connection, letter_id))[1])
     key, old, body = read_entry(
         [part for name in (b"key", b"head", b"body") for part in (name, fields[name])]
@@ -72,12 +72,12 @@ async def retry(connection: Connection, letter_id: str) -> None:
     head.pop("ttl", None)
     head.pop("chain", None)
 
-    def revive(batch: Batch) -> int:
+    def requeue(batch: Batch) -> int:
         with batch.if_taken(batch.keys.dead, letter_id) as guard:
             batch.deliver(fields[b"agent"].decode(), key, head, body)
         return guard
 
-    if not await connection.writer.submit(revive):
+    if not await connection.writer.submit(requeue):
         raise _gone(letter_id)
 
 

@@ -9,7 +9,7 @@ import orjson
 
 from guild.client.connection import Connection
 from guild.client.requests import Request
-from guild.client.writer import Ticket
+from guild.client.writer import MessageIdentity
 from guild.core.directory import AgentInfo, Directory
 from guild.core.envelope import Head
 from guild.core.ids import partition_of
@@ -20,26 +20,26 @@ from guild.streams.broker import as_dict
 from guild.streams.commands import logs, users
 from guild.streams.commands.handled_log import LOG_COLUMNS
 
-_PATIENCE = 60.0
+_TIMEOUT = 60.0
 
 
 async def open_questions(connection: Connection, user: str) -> list[StoredQuestion]:
     return list(map(orjson.loads, await users.questions(connection.broker, user)))
 
 
-async def tell(
+async def send_and_wait(
     connection: Connection,
     agent: AgentInfo,
     directory: Directory,
-    ticket: Ticket,
+    identity: MessageIdentity,
     head: Head,
     deliver: Effect,
 ) -> bool:
     """Send a message. If a live worker hosts its agent, wait until it is handled, and return True."""
     if not any(agent.id in worker.agents for worker in directory.workers):
-        await connection.writer.submit(deliver, ticket)
+        await connection.writer.submit(deliver, identity)
         return False
-    await Request(connection, ticket, head, deliver, to=agent.id, timeout=_PATIENCE).result(None)
+    await Request(connection, identity, head, deliver, to=agent.id, timeout=_TIMEOUT).result(None)
     return True
 
 
@@ -49,7 +49,7 @@ async def forget(connection: Connection, user: str) -> None:
     own = {agent.id: agent for agent in directory if agent.scope == "user" or agent.proxy}
 
     withdrawn = failure_body("cancelled", "The user who was asked has been forgotten.")
-    # The proxies go last, behind whatever the other instances still had to tell them.
+    # The proxies go last, so that they first handle whatever the other instances still send them.
     for proxies in (False, True):
         agents = [agent for agent in own.values() if bool(agent.proxy) == proxies]
         await asyncio.gather(*(_forget_instance(connection, agent, directory, user) for agent in agents))
@@ -85,11 +85,11 @@ async def forget(connection: Connection, user: str) -> None:
 
 
 async def _forget_instance(connection: Connection, agent: AgentInfo, directory: Directory, user: str) -> None:
-    """Its worker does it, in turn, because that worker may hold the state in memory."""
-    ticket, head, body = connection.compose(agent.id, RawMessage("guild.Forget", None), None)
+    """Remove a user's instance. Its worker does that, if it has one, since it may cache the state."""
+    identity, head, body = connection.compose(agent.id, RawMessage("guild.Forget", None), None)
     head["control"] = "forget"
-    if not await tell(
-        connection, agent, directory, ticket, head, lambda batch: batch.deliver(agent.id, user, head, body)
+    if not await send_and_wait(
+        connection, agent, directory, identity, head, lambda batch: batch.deliver(agent.id, user, head, body)
     ):
         await connection.writer.submit(partial(_drop_state, agent, user))
 

@@ -1,4 +1,4 @@
-"""What a client hears: the outcomes of its asks, and that the logs it follows have grown."""
+"""Receives the outcomes of a client's asks, and the notifications that logs it follows have grown."""
 
 import asyncio
 import secrets
@@ -16,18 +16,20 @@ from guild.streams.notifications import follow_notifications
 _TRIM_AFTER = 0.2
 
 
-class Asker(Protocol):
-    def hear(self, name: str, body: bytes) -> None: ...
+class PendingAsk(Protocol):
+    """An ask that is waiting for its outcome."""
+
+    def receive(self, name: str, body: bytes) -> None: ...
 
     def fail(self, error: Exception) -> None: ...
 
 
 class Listener:
-    """Uses one connection, from first use on, however many asks and logs there are."""
+    """Reads for all of a client's asks and logs, on one connection that it opens at first use."""
 
     def __init__(self, broker: Broker) -> None:
         self.id = secrets.token_hex(8)
-        self.asks: dict[str, list[Asker]] = {}
+        self.asks: dict[str, list[PendingAsk]] = {}
         """By request id. Repeats under one idempotency key share theirs."""
         self.failure: GuildError | None = None
         self._broker = broker
@@ -44,7 +46,7 @@ class Listener:
         if self.failure:
             raise self.failure
         if self._task is None:
-            self._outcomes = self._follower.follow(self._stream, b"0", self._hear)
+            self._outcomes = self._follower.follow(self._stream, b"0", self._receive)
             self._task = asyncio.create_task(self._run(), name="guild-listener")
 
     async def watch(self, logs: Iterable[str], grown: asyncio.Event) -> None:
@@ -88,19 +90,19 @@ class Listener:
 
     def _fail(self, error: GuildError) -> None:
         self.failure = error
-        for askers in self.asks.values():
-            for asker in askers:
-                asker.fail(error)
+        for pending in self.asks.values():
+            for ask in pending:
+                ask.fail(error)
         self._wake_all()
 
-    def _hear(self, entries: list[Entry]) -> None:
+    def _receive(self, entries: list[Entry]) -> None:
         for _, (_, request_id, _, name, _, body) in entries:
-            for asker in self.asks.get(request_id.decode(), ()):
-                asker.hear(name.decode(), body)
+            for ask in self.asks.get(request_id.decode(), ()):
+                ask.receive(name.decode(), body)
         if self._trim is None:
-            self._trim = asyncio.get_running_loop().call_later(_TRIM_AFTER, self._trim_heard)
+            self._trim = asyncio.get_running_loop().call_later(_TRIM_AFTER, self._trim_received)
 
-    def _trim_heard(self) -> None:
+    def _trim_received(self) -> None:
         assert self._outcomes
         self._trim = None
         outcomes.trim(self._broker, self.id, self._outcomes.cursor)

@@ -18,7 +18,10 @@ _FILE_ENDINGS = (".yaml", ".yml", ".json", ".toml")
 
 
 def read_source(source: GuildSource, *, hosting: bool) -> GuildSpec | str:
-    """The spec, or only the id. A client need not be able to import the agents' classes."""
+    """Return the guild's spec, or its id if only that was given.
+
+    The agents' classes are imported only for `hosting`, because a client need not have them.
+    """
     if isinstance(source, GuildSpec):
         return source
     if hosting or not isinstance(source, str) or source.lower().endswith(_FILE_ENDINGS) or os.sep in source:
@@ -27,7 +30,10 @@ def read_source(source: GuildSource, *, hosting: bool) -> GuildSpec | str:
 
 
 class Locator:
-    """The server at the URL, else at `GUILD_URL`, else the guild's private one, which this keeps running."""
+    """Finds a guild's server: the one at the URL, else at `GUILD_URL`, else the guild's private one.
+
+    A private server is kept running from `enter` until `leave`.
+    """
 
     def __init__(self, guild: GuildSpec | str, url: str | None) -> None:
         self._guild = guild

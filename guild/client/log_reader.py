@@ -45,7 +45,7 @@ class LogReader(Generic[T]):
         self._resumed = after is not None
         self._from_oldest = after == "0"
         self._cursors = [] if after is None else _parse_cursor(after, len(logs))
-        # "From now" is fixed here, and this client's later sends wait for it, so they are not missed.
+        # The starting point is read now. This client's later sends wait for that read, so none is missed.
         self._ends = [] if self._resumed else [newest(connection.broker, log, 1) for log in logs]
         for end in self._ends:
             connection.writer.after(end)

@@ -61,14 +61,14 @@ async def remove(connection: Connection, agent: str, *, force: bool) -> None:
     await catalog.update(retire)
     if force and (info := catalog.about.retired.get(agent)):
         for number in range(info.partitions):
-            await _bury_partition(connection, info, number)
+            await _dead_letter_partition(connection, info, number)
 
 
-async def _bury_partition(connection: Connection, agent: AgentInfo, number: int) -> None:
+async def _dead_letter_partition(connection: Connection, agent: AgentInfo, number: int) -> None:
     broker, keys = connection.broker, connection.keys
     inbox, progress = keys.inbox(agent.id, number), keys.progress(agent.id, number)
 
-    def bury(entries: list[Entry], batch: Batch) -> None:
+    def move_to_dead_letters(entries: list[Entry], batch: Batch) -> None:
         for entry_id, flat in entries:
             key, head, body = (as_dict(flat).get(name, b"") for name in (b"key", b"head", b"body"))
             with batch.if_taken(inbox, entry_id.decode()):
@@ -76,7 +76,7 @@ async def _bury_partition(connection: Connection, agent: AgentInfo, number: int)
                 batch.add_dead_letter(agent.id, key, head, body, reason="unknown_agent", error=error)
 
     while page := await logs.oldest(broker, inbox, 200):
-        await connection.writer.submit(partial(bury, page))
+        await connection.writer.submit(partial(move_to_dead_letters, page))
     async for _, record in broker.scan(progress):
         if journal_id := orjson.loads(record)["journal"]:
             fields = await instances.journal(broker, journal_id)

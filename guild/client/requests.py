@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from guild.client.connection import Connection
 from guild.client.log_reader import LogReader
-from guild.client.writer import Ticket
+from guild.client.writer import MessageIdentity
 from guild.core.envelope import Head
 from guild.core.errors import AskTimeout, GuildError
 from guild.core.messages import Expected
@@ -20,34 +20,37 @@ T = TypeVar("T")
 
 
 class Request:
-    """Sends at once. `outcome` gets the answer's type and body, or an error of this side's."""
+    """A request, which is sent as soon as it is made.
 
-    __slots__ = ("_awaited", "_connection", "_deadline", "_id", "_on_news", "_repeat", "outcome")
+    `outcome` gets the answer's type and body, or an error that arose in this client, such as a timeout.
+    """
+
+    __slots__ = ("_awaited", "_connection", "_deadline", "_id", "_on_progress", "_repeat", "outcome")
 
     def __init__(
         self,
         connection: Connection,
-        ticket: Ticket,
+        identity: MessageIdentity,
         head: Head,
         deliver: Effect,
         *,
         to: object,
         timeout: float,
-        on_news: Callable[[str, bytes], None] | None = None,
+        on_progress: Callable[[str, bytes], None] | None = None,
     ) -> None:
-        """`on_news` gets what comes before the outcome: the agreement, and pieces."""
+        """`on_progress` receives what comes before the outcome: the agreement and streamed pieces."""
         listener, loop = connection.listener, asyncio.get_running_loop()
         listener.start()
         head["reply"] = {"id": head["id"], "client": listener.id}
-        if ticket.key:
+        if identity.key:
             head["reply"]["kept"] = True
         self._connection = connection
         self._id = head["id"]
-        self._on_news = on_news
+        self._on_progress = on_progress
         self._awaited = to, head["type"], timeout
         self._repeat: asyncio.Task[None] | None = None
         self.outcome: asyncio.Future[tuple[str, bytes]] = loop.create_future()
-        connection.writer.submit(deliver, ticket).add_done_callback(self._sent)
+        connection.writer.submit(deliver, identity).add_done_callback(self._sent)
         listener.asks.setdefault(self._id, []).append(self)
         self._deadline = loop.call_later(timeout, self._time_out)
 
@@ -63,16 +66,16 @@ class Request:
         if self._repeat:
             self._repeat.cancel()
         asks = self._connection.listener.asks
-        if self in (askers := asks.get(self._id, [])):
-            askers.remove(self)
-            if not askers:
+        if self in (pending := asks.get(self._id, [])):
+            pending.remove(self)
+            if not pending:
                 del asks[self._id]
 
-    def hear(self, name: str, body: bytes) -> None:
+    def receive(self, name: str, body: bytes) -> None:
         if name not in (AGREED, CHUNK, RESET):
             settle(self.outcome, (name, body))
-        elif self._on_news:
-            self._on_news(name, body)
+        elif self._on_progress:
+            self._on_progress(name, body)
 
     def fail(self, error: Exception) -> None:
         settle(self.outcome, error)
@@ -89,7 +92,7 @@ class Request:
             _, name, _, body = await anext(
                 LogReader(self._connection, kept, "0", cap=2, read=lambda fields, _: fields)
             )
-            self.hear(name.decode(), body)
+            self.receive(name.decode(), body)
         except GuildError as error:
             self.fail(error)
 
@@ -123,7 +126,7 @@ class AnswerStream(Generic[T]):
         self._pieces: deque[Chunk | Reset] = deque()
         self._shown = False
         self._changed = asyncio.Event()
-        self._request = start(self._hear)
+        self._request = start(self._receive)
         self._request.outcome.add_done_callback(self._end)
 
     def __aiter__(self) -> Self:
@@ -143,7 +146,7 @@ class AnswerStream(Generic[T]):
         answer: T = unwrap(*await asyncio.shield(self._request.outcome), self._expect)
         return answer
 
-    def _hear(self, name: str, body: bytes) -> None:
+    def _receive(self, name: str, body: bytes) -> None:
         if name == AGREED:
             notify(self._on_agree)
         elif name == CHUNK or self._shown:

@@ -10,7 +10,7 @@ from guild.client import forgetting
 from guild.client.connection import Connection
 from guild.client.log_reader import LogReader
 from guild.client.requests import Request
-from guild.client.writer import Ticket
+from guild.client.writer import MessageIdentity
 from guild.core.codec import codec_for, explain
 from guild.core.directory import AgentInfo, proxy_for
 from guild.core.durations import Duration, seconds
@@ -34,7 +34,7 @@ from guild.outbound.batch import CHUNK, RESET, Batch, Effect, StoredQuestion
 from guild.outbound.clock import moment
 from guild.streams.commands import users
 
-Said = str | UserMessage | UserChatRequest
+UserInput = str | UserMessage | UserChatRequest
 
 _SHOWN: dict[str, tuple[EventKind, type]] = {
     "UserMessage": ("message", UserMessage),
@@ -54,21 +54,21 @@ class User:
 
     async def send(
         self,
-        text_or_message: Said,
+        text_or_message: UserInput,
         *,
         target: AgentId | str | None = None,
         idempotency_key: str | None = None,
     ) -> Receipt:
         """Start a turn. Its answer comes as an event with the receipt's `conversation_id`."""
-        ticket, head, deliver = self._compose(_as_message(text_or_message, target), idempotency_key)
-        if ticket.key:
+        identity, head, deliver = self._compose(_as_message(text_or_message, target), idempotency_key)
+        if identity.key:
             head["reply"] = {"id": head["id"], "kept": True}  # for an `ask` under the same key
-        await self._connection.writer.submit(deliver, ticket)
+        await self._connection.writer.submit(deliver, identity)
         return Receipt(head["id"], head["conv"])
 
     async def ask(
         self,
-        text_or_message: Said,
+        text_or_message: UserInput,
         *,
         target: AgentId | str | None = None,
         timeout: Duration | None = None,
@@ -79,12 +79,12 @@ class User:
         A turn that ends in an alert raises `Refused`, `RemoteError`, `AskTimeout` or `Cancelled`, with
         the alert's text. Giving up the wait does not end the turn.
         """
-        ticket, head, deliver = self._compose(_as_message(text_or_message, target), idempotency_key)
+        identity, head, deliver = self._compose(_as_message(text_or_message, target), idempotency_key)
         if timeout is None:
             proxy = await self._proxy()
             timeout = _QUEUEING_ALLOWANCE + (proxy.proxy.turn_timeout if proxy.proxy else 0)
         request = Request(
-            self._connection, ticket, head, deliver, to="the user proxy", timeout=seconds(timeout)
+            self._connection, identity, head, deliver, to="the user proxy", timeout=seconds(timeout)
         )
         response: UserChatResponse = await request.result(UserChatResponse)
         return response
@@ -134,9 +134,9 @@ class User:
     async def cancel(self) -> None:
         """Cancel the open turn and those queued behind it. With no live proxy, that waits for one."""
         connection, proxy = self._connection, await self._proxy()
-        ticket, head, deliver = self._compose(CancelTurns(), None)
-        await forgetting.tell(
-            connection, proxy, await connection.catalog.with_workers(), ticket, head, deliver
+        identity, head, deliver = self._compose(CancelTurns(), None)
+        await forgetting.send_and_wait(
+            connection, proxy, await connection.catalog.with_workers(), identity, head, deliver
         )
 
     async def forget(self) -> None:
@@ -147,24 +147,24 @@ class User:
     async def _proxy(self) -> AgentInfo:
         return await self._connection.catalog.proxy(self.id)
 
-    def _compose(self, message: object, idempotency_key: str | None) -> tuple[Ticket, Head, Effect]:
-        ticket, head, body = self._connection.compose(f"user {self.id}", message, idempotency_key, self.id)
+    def _compose(self, message: object, idempotency_key: str | None) -> tuple[MessageIdentity, Head, Effect]:
+        identity, head, body = self._connection.compose(f"user {self.id}", message, idempotency_key, self.id)
 
         def deliver(batch: Batch) -> None:
             batch.deliver(proxy_for(batch.directory, self.id).id, self.id, head, body)
 
-        return ticket, head, deliver
+        return identity, head, deliver
 
 
-def _as_message(said: Said, target: AgentId | str | None) -> UserMessage | UserChatRequest:
-    if not isinstance(said, str | UserMessage | UserChatRequest):
+def _as_message(given: UserInput, target: AgentId | str | None) -> UserMessage | UserChatRequest:
+    if not isinstance(given, str | UserMessage | UserChatRequest):
         raise InvalidMessage(
-            f"A user sends text, a UserMessage or a UserChatRequest, not {type(said).__name__}."
+            f"A user sends text, a UserMessage or a UserChatRequest, not {type(given).__name__}."
         )
     try:
-        if isinstance(said, str):
-            return UserMessage.model_validate({"content": said, "target": target})
-        return said if target is None else said.model_validate({**dict(said), "target": target})
+        if isinstance(given, str):
+            return UserMessage.model_validate({"content": given, "target": target})
+        return given if target is None else given.model_validate({**dict(given), "target": target})
     except ValidationError as error:
         raise InvalidMessage(f"The message is not valid: {explain(error)}.") from None
 

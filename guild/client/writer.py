@@ -1,4 +1,4 @@
-"""A client's writes: in call order, as many per round trip as are waiting, each applied once."""
+"""Writes a client's changes in call order, each exactly once, with all that are waiting in one batch."""
 
 import asyncio
 import re
@@ -23,12 +23,12 @@ from guild.streams.writer import Verdict, Writer
 
 _MOST_WRITES, _MOST_BYTES = 1024, 4 * MIB
 
-# The key that `SendUncertain` gives for a send that had none: its batch, and what its id came from.
+# The key that `SendUncertain` gives for a send that had none: it names the batch and the seed of the id.
 _RESEND = re.compile(r"resend:([0-9a-f]{16}):([0-9]{1,12}):([0-9a-f]{24,40})")
 
 
-class Ticket(NamedTuple):
-    """A new message's identity."""
+class MessageIdentity(NamedTuple):
+    """A new message's id, the seed from which it was derived, and its idempotency key if any."""
 
     message_id: str
     seed: str
@@ -38,7 +38,7 @@ class Ticket(NamedTuple):
 @dataclass(eq=False, slots=True)
 class _Write:
     effect: Effect
-    ticket: Ticket | None
+    identity: MessageIdentity | None
     future: asyncio.Future[bool]
     guard: int | None = None
 
@@ -61,8 +61,11 @@ class QueuedWriter:
         self._task: asyncio.Task[None] | None = None
         self._closed = False
 
-    def ticket(self, destination: object, idempotency_key: str | None) -> Ticket:
-        """The id depends on the destination too, so one user's key can never name another's message."""
+    def identify(self, destination: object, idempotency_key: str | None) -> MessageIdentity:
+        """Derive a new message's id.
+
+        It depends on the destination too, so one user's idempotency key can never name another's message.
+        """
         if idempotency_key is None:
             seed = f"{self._seed_prefix}{next(self._seed_numbers):x}"
         else:
@@ -71,19 +74,20 @@ class QueuedWriter:
             )
             resend = _RESEND.fullmatch(idempotency_key)
             seed = resend[3] if resend else idempotency_key
-        return Ticket(derive_id(f"{destination}\n{seed}"), seed, idempotency_key)
+        return MessageIdentity(derive_id(f"{destination}\n{seed}"), seed, idempotency_key)
 
-    def submit(self, effect: Effect, ticket: Ticket | None = None) -> asyncio.Future[bool]:
-        """A ticket makes it new work, which a full inbox or a full Redis refuses.
+    def submit(self, effect: Effect, identity: MessageIdentity | None = None) -> asyncio.Future[bool]:
+        """Queue a write. One with an `identity` is a new message, which a full inbox or Redis refuses.
 
-        The result is False if the ticket's key was used before, or the effect returned a guard that failed.
+        The result is False if its idempotency key was used before, or the effect returned a guard that
+        failed.
         """
         if self._closed:
             raise BrokerError("The guild is closed. Use it inside its `async with` block.")
-        write = _Write(effect, ticket, asyncio.get_running_loop().create_future())
+        write = _Write(effect, identity, asyncio.get_running_loop().create_future())
         self._queue.append(write)
         if self._task is None:
-            self._task = asyncio.create_task(self._run(), name="guild-sender")
+            self._task = asyncio.create_task(self._run(), name="guild-writer")
         return write.future
 
     def after(self, read: asyncio.Future[Any]) -> None:
@@ -115,13 +119,13 @@ class QueuedWriter:
                 if self._earlier:
                     earlier, self._earlier = self._earlier, []
                     await asyncio.wait(earlier)
-                new_work = self._queue[0].ticket is not None
-                alike = takewhile(lambda write: (write.ticket is not None) == new_work, self._queue)  # noqa: B023
+                new_work = self._queue[0].identity is not None
+                alike = takewhile(lambda write: (write.identity is not None) == new_work, self._queue)  # noqa: B023
                 writes = list(islice(alike, _MOST_WRITES))
                 try:
                     await self._write(writes)
                 except Exception as error:
-                    # When Redis is away, those that queued meanwhile have waited long enough too.
+                    # If Redis is unreachable, the writes that were queued meanwhile fail too.
                     for write in self._queue if isinstance(error, Unavailable) else writes:
                         settle(write.future, error)
                 while self._queue and self._queue[0].future.done():
@@ -158,12 +162,12 @@ class QueuedWriter:
         return Batch(self._broker.keys, self._catalog.directory, self._catalog.settings, strict=True)
 
     def _build(self, write: _Write, batch: Batch) -> None:
-        ticket = write.ticket
-        if ticket is None or ticket.key is None:
+        identity = write.identity
+        if identity is None or identity.key is None:
             write.guard = write.effect(batch)
             return
-        with batch.if_first(ticket.message_id, milliseconds(batch.settings.idempotency_ttl)) as write.guard:
-            if resend := _RESEND.fullmatch(ticket.key):
+        with batch.if_first(identity.message_id, milliseconds(batch.settings.idempotency_ttl)) as write.guard:
+            if resend := _RESEND.fullmatch(identity.key):
                 with batch.if_unsent(resend[1], int(resend[2]), self._writer.ttl_ms) as write.guard:
                     write.effect(batch)
             else:
@@ -179,7 +183,7 @@ class QueuedWriter:
         writer, catalog, settings = self._writer, self._catalog, self._catalog.settings
         batch.seal()
         try:
-            if writes[0].ticket is None:
+            if writes[0].identity is None:
                 return await writer.amend(batch, catalog.version, replicas=settings.wait_replicas)
             return await writer.send(
                 batch,
@@ -190,8 +194,8 @@ class QueuedWriter:
             )
         except NoReply as error:
             for write in writes:
-                if ticket := write.ticket:
-                    key = ticket.key or f"resend:{writer.id}:{writer.number}:{ticket.seed}"
+                if identity := write.identity:
+                    key = identity.key or f"resend:{writer.id}:{writer.number}:{identity.seed}"
                     advice = f"The message may have arrived. Repeat the call with idempotency_key={key!r}."
                     settle(write.future, SendUncertain(f"{error} {advice}", key))
             writer.start_afresh()

@@ -8,7 +8,7 @@ from fastapi.responses import FileResponse, Response
 from pydantic_core import to_json
 
 from guild.admin import Admin
-from guild.admin.letters import as_data
+from guild.admin.dead_letters import as_data
 from guild.api.guild import Guild
 from guild.api.operations import admin_of
 from guild.gateway.caller import ThisGateway, require_operator

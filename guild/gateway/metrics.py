@@ -4,9 +4,9 @@ from fastapi import APIRouter, Depends
 from fastapi.responses import Response
 
 from guild.api.operations import admin_of
+from guild.core.extras import install_hint
 from guild.gateway.caller import ThisGateway, require_operator
 from guild.gateway.problems import Rejected
-from guild.telemetry.switch import INSTALL_EXTRA
 
 router = APIRouter(include_in_schema=False, dependencies=[Depends(require_operator)])
 
@@ -16,7 +16,9 @@ async def scrape(gateway: ThisGateway) -> Response:
     try:
         from guild.telemetry import metrics
     except ModuleNotFoundError as error:
-        raise Rejected(501, "not_installed", f"Metrics need {error.name}. {INSTALL_EXTRA}") from None
+        raise Rejected(
+            501, "not_installed", f"Metrics need {error.name}. Install it with: {install_hint('otel')}"
+        ) from None
     await gateway.access.reach()
     guild = gateway.access.guild
     found = metrics.of_guild(guild.id, await admin_of(guild).status())

@@ -1,7 +1,7 @@
-"""Turns what a handler or a client wants to send into writes, by one version of the directory.
+"""Turns the messages that a handler or a client sends into writes to Redis.
 
-Callers keep an `Effect`, not its writes, so that a batch can be built again after the directory
-has changed.
+Where a message goes depends on the directory. So callers keep an `Effect`, a function that adds their
+writes to a batch, and the batch can be built again if the directory has changed.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from guild.streams.keys import Keys
 
 Effect = Callable[["Batch"], Any]
 
-# What a client can hear of a request before its outcome. No message type has a bracket in its name.
+# What a client can receive for a request before its outcome. No message type has a bracket in its name.
 AGREED, CHUNK, RESET = "(agreed)", "(chunk)", "(reset)"
 
 _OUTCOMES_TTL_MS = 300_000
@@ -46,7 +46,10 @@ def failure_body(kind: FailureKind, message: str) -> bytes:
 
 
 class Batch(Effects):
-    """With `strict`, an unknown recipient raises. Without, its message becomes a dead letter."""
+    """The writes for a set of sends, addressed with one version of the directory.
+
+    An unknown recipient raises if the batch is `strict`. Otherwise its message becomes a dead letter.
+    """
 
     def __init__(self, keys: Keys, directory: Directory, settings: Settings, *, strict: bool) -> None:
         super().__init__(keys)
@@ -88,14 +91,14 @@ class Batch(Effects):
                 self.deliver(*instance, written, body)
 
     def answer(self, reply: Reply, name: str, body: bytes, cause: Head, sender: str | None = None) -> None:
-        """Give a request its outcome, unless it has one. `cause` says in which conversation."""
+        """Give a request its outcome, unless it has one. `cause` is the message that led to the outcome."""
         if reply.get("timed"):
             with self.if_claimed(reply["id"]):
-                self._give(reply, name, body, cause, sender)
+                self._write_outcome(reply, name, body, cause, sender)
         else:
-            self._give(reply, name, body, cause, sender)
+            self._write_outcome(reply, name, body, cause, sender)
 
-    def _give(self, reply: Reply, name: str, body: bytes, cause: Head, sender: str | None) -> None:
+    def _write_outcome(self, reply: Reply, name: str, body: bytes, cause: Head, sender: str | None) -> None:
         if reply.get("kept"):
             kept, ttl = self.keys.kept(reply["id"]), self.settings.idempotency_ttl
             self.add_outcome(kept, ttl, name, body)
@@ -132,7 +135,7 @@ class Batch(Effects):
         self.add_message(stream, reply["id"], name, body)
 
     def show(self, user: str, name: str, body: bytes, conversation: str, *, ends_turn: bool = False) -> None:
-        """Add to what a user's screens follow. Pieces have a log of their own, which expires sooner."""
+        """Add an event to a user's log. Streamed pieces have a log of their own, which expires sooner."""
         settings = self.settings
         if name in (CHUNK, RESET):
             log = self.keys.pieces(user), _PIECES_KEPT, settings.piece_ttl
@@ -149,7 +152,10 @@ class Batch(Effects):
             self.pause_timer(question["turn"])
 
     def close_question(self, question: StoredQuestion, name: str | None = None, body: bytes = b"") -> int:
-        """Give its handler this outcome, if any. Returns the guard that fails if it was closed before."""
+        """Close a question, and give its handler this outcome if there is one.
+
+        It returns the number of the guard that fails if the question was closed already.
+        """
         with self.if_claimed(question["id"]) as guard:
             self.drop(self.keys.questions(question["user"]), question["id"])
             self.show(question["user"], "(question_closed)", plain_json(question), question["conversation"])
@@ -170,23 +176,23 @@ class Batch(Effects):
         self.cancel(conversation_id, milliseconds(self.settings.cancel_ttl))
 
     def schedule(self, timer_id: str, delay_ms: int, kind: str, **data: Any) -> None:
-        """`timers.py` says what each kind does when it fires."""
+        """Set a timer. `guild/worker/timers.py` says what each kind does when it fires."""
         self.set_timer(timer_id, delay_ms, plain_json({"kind": kind, **data}))
 
     def seal(self) -> None:
-        """Do once for the whole batch what each event and answer would otherwise repeat."""
+        """Finish the batch. Logs are capped and given their expiry here, once and not for each entry."""
         settings = self.settings
         for topic, log in self._topics.items():
             self.cap(log, settings.topic_log_length)
             self.expire(log, ttl_ms := milliseconds(settings.topic_log_ttl))
             self.list_until(self.keys.topics, topic, ttl_ms)
-            self.ring(self.keys.news, self.keys.name_of(log))
+            self.notify(self.keys.news, self.keys.name_of(log))
         for stream in self._clients.values():
             self.expire(stream, _OUTCOMES_TTL_MS)
 
 
 def new_head(message_id: str, name: str, user: str | None = None) -> Head:
-    """For the first message of a conversation, which takes its id."""
+    """Make the head of a conversation's first message. The conversation takes that message's id."""
     head: Head = {"v": FORMAT, "id": message_id, "type": name, "conv": message_id}
     if user:
         head["user"] = user

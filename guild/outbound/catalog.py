@@ -1,6 +1,6 @@
-"""A process's copy of the directory, and the one way to change the original.
+"""Keeps this process's copy of the directory, and makes every change to the directory in Redis.
 
-Scripts refuse a batch that was built on an old version, so the copy may be stale without harm.
+Scripts refuse a batch that was built on an old version, so a stale copy does no harm.
 """
 
 import asyncio
@@ -68,14 +68,14 @@ class Catalog:
             self._checked_at = started
 
     async def agent(self, agent_id: str) -> AgentInfo:
-        """Looks again before it raises `UnknownAgent`."""
+        """Find an agent. If it is unknown, refresh the copy before raising `UnknownAgent`."""
         if known := self.directory.agents.get(agent_id):
             return known
         await self.refresh()
         return self.directory[agent_id]
 
     async def proxy(self, user: str) -> AgentInfo:
-        """The user's proxy. Looks again before it raises `NotFound`."""
+        """Find a user's proxy. If there is none, refresh the copy before raising `NotFound`."""
         try:
             return proxy_for(self.directory, user)
         except NotFound:
@@ -88,7 +88,7 @@ class Catalog:
         return Directory(self.directory, map(WorkerInfo.model_validate_json, workers))
 
     async def update(self, change: Callable[[Directory, Edit], None]) -> None:
-        """Apply a change to the latest directory, again if somebody else got in between."""
+        """Apply a change to the latest directory, and repeat it if another process changed that first."""
         while True:
             await self.refresh()
             edit = Edit(self.about.model_copy(deep=True))

@@ -1,4 +1,4 @@
-"""The guild's time, as this process last heard it from Redis."""
+"""The guild's time, estimated from the last time that Redis reported."""
 
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -17,7 +17,10 @@ class Clock:
         """How far a test has advanced the guild's time beyond Redis's own."""
 
     def set(self, now_ms: int, heard_at: float) -> None:
-        """Redis said so before `heard_at`, so this clock is never ahead, and ends nothing early."""
+        """Take a time that Redis reported before `heard_at`, which is a `monotonic()` time.
+
+        This clock is therefore never ahead of Redis's, and no deadline passes early.
+        """
         self.offset_ms = now_ms - heard_at * 1000
 
     def now_ms(self) -> int:

@@ -1,4 +1,4 @@
-"""What a process brings to a guild, and how that enters the directory."""
+"""Describes the agents that a process can run, and declares them in the guild's directory."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -47,7 +47,7 @@ class Hosting:
 def registered(
     guild: GuildSpec, agent_id: str, cls: type[BaseAgent], factory: Callable[..., Any] | None
 ) -> Hosting:
-    """An agent added in code. If the spec has one of this id, it lends all but its class."""
+    """Describe an agent that was added in code. A spec of the same id supplies all but its class."""
     blueprint = blueprint_of(cls)
     spec = next((agent for agent in guild.agents if agent.id == agent_id), None)
     spec = spec or AgentSpec.model_validate({"id": check_name(agent_id, "agent type"), "class_name": cls})

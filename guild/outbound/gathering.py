@@ -1,4 +1,4 @@
-"""What asking and broadcasting have in common, in a handler and in a client."""
+"""The parts of `gather` and `broadcast` that handlers and clients share."""
 
 import asyncio
 import inspect
@@ -59,7 +59,7 @@ def listed(targets: Iterable[AgentId | str]) -> list[AgentId]:
 async def gather(
     targets: Iterable[AgentId], ask: Callable[[AgentId], Awaitable[Any]], quorum: int | None
 ) -> Gathered[Any]:
-    """Ask them all at once, and take outcomes in the order they come, until `quorum` are answers."""
+    """Ask all targets at once, and collect their outcomes until `quorum` of them have answered."""
     if quorum is not None and not (isinstance(quorum, int) and quorum >= 1):
         raise InvalidValue(f"quorum= is a whole number from 1 up, or None for all, not {quorum!r}.")
     tasks = {asyncio.ensure_future(ask(target)): target for target in dict.fromkeys(targets)}

@@ -1,1 +1,1 @@
-"""The broker layer: every Redis key, script and connection."""
+"""Everything that talks to Redis: keys, scripts, connections, and a function for each read and write."""

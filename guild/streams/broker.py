@@ -1,4 +1,6 @@
-"""One guild's place in Redis: its keys, its links, and the scripts that are not batches."""
+"""`Broker` gives access to one guild in Redis: its keys, its connections, and the scripts that write no
+batch.
+"""
 
 import asyncio
 import math
@@ -8,7 +10,7 @@ from typing import Any, NamedTuple
 from guild.core.envelope import FORMAT
 from guild.core.errors import BrokerError
 from guild.core.settings import MIB
-from guild.streams.dialer import Dialer
+from guild.streams.connector import Connector
 from guild.streams.keys import Keys
 from guild.streams.link import Link, ServerChanged
 from guild.streams.pipeline import Pipeline
@@ -27,6 +29,8 @@ class StoredDirectory(NamedTuple):
 
 
 class Beat(NamedTuple):
+    """Redis's reply to a worker's heartbeat, which says what the worker may need to look at again."""
+
     now_ms: int
     skew_ms: int
     version: str
@@ -36,11 +40,15 @@ class Beat(NamedTuple):
 
 
 class Broker:
-    """Reads go through one shared pipeline. Whoever blocks or writes batches takes a link of their own."""
+    """One guild's keys and connections.
+
+    Reads share one pipelined connection. A caller that blocks or writes batches takes a `Link` of its own,
+    so that it does not hold up the others.
+    """
 
     def __init__(
         self,
-        dialer: Dialer,
+        connector: Connector,
         keys: Keys,
         *,
         timeout: float,
@@ -48,7 +56,7 @@ class Broker:
         pinned: bool = False,
         identity: str | None = None,
     ) -> None:
-        self.dialer = dialer
+        self.connector = connector
         self.keys = keys
         self._links: list[Link] = []
         self._options: dict[str, Any] = {
@@ -61,13 +69,13 @@ class Broker:
         self.call = self._pipeline.call
 
     def link(self, **options: Any) -> Link:
-        """A new link, which connects on first use and closes with the broker."""
-        self._links.append(Link(self.dialer, **self._options | options))
+        """Make a new link, which connects on first use and closes with the broker."""
+        self._links.append(Link(self.connector, **self._options | options))
         return self._links[-1]
 
     def twin(self, **options: Any) -> "Broker":
-        """A broker for the same guild with links of its own, as another thread or a worker needs."""
-        return Broker(self.dialer, self.keys, **self._options | options)
+        """Make a broker for the same guild with links of its own, for another thread or for a worker."""
+        return Broker(self.connector, self.keys, **self._options | options)
 
     def set_timeouts(self, *, timeout: float, patience: float) -> None:
         self._options |= {"timeout": timeout, "patience": patience}
@@ -76,7 +84,7 @@ class Broker:
 
     @property
     def identity(self) -> str | None:
-        """Of the server that the last read reached."""
+        """The identity of the server that the last read reached, as `Connector.connect` gave it."""
         return self._pipeline.link.identity
 
     @property
@@ -89,7 +97,7 @@ class Broker:
             link.close()
 
     def script(self, name: str, keys: Sequence[str], args: Sequence[Any] = ()) -> Command:
-        return script_command(name, keys, args, flags=self.dialer.location.kind != "memory")
+        return script_command(name, keys, args, flags=self.connector.location.kind != "memory")
 
     def _run(self, name: str, keys: Sequence[str], *args: Any) -> asyncio.Future[Any]:
         return self.call(*self.script(name, keys, args))
@@ -137,7 +145,10 @@ class Broker:
         writer_ttl_ms: int,
         join: Sequence[Any] = (),
     ) -> Beat:
-        """`join` is the worker's description and an id for this start. Raises `ServerChanged` if given up."""
+        """Record that a worker is alive. Raises `ServerChanged` if it has expired, or the guild is lost.
+
+        To join, a worker passes its description and an id for this start as `join`.
+        """
         k = self.keys
         keys = (k.meta, k.heartbeats, k.workers, k.signals, k.timers, writer)
         reply = await self._run("heartbeat", keys, worker, lease_ms, generation, writer_ttl_ms, *join)
@@ -158,14 +169,18 @@ class Broker:
         return workers, {field: lease[1] for field, lease in words.items() if len(lease) > 1}
 
     async def claim(self, *, worker: str, tenure: str, fields: Sequence[str]) -> list[tuple[str, str, bool]]:
-        """Each lease taken: its field, its value, and whether its last holder went without releasing it."""
+        """Take the leases that no other live worker holds.
+
+        For each one taken, it returns the field, the new value, and whether the last holder left without
+        releasing it.
+        """
         taken = await self._run("claim", (self.keys.heartbeats, self.keys.leases), worker, tenure, *fields)
         return [(field.decode(), lease.decode(), bool(abandoned)) for field, lease, abandoned in taken]
 
     # Timers, inboxes and logs
 
     async def due_timers(self, most: int) -> tuple[int, float, list[tuple[str, int, bytes]]]:
-        """The guild's time, when the first timer is due, and the id, time and data of those that are."""
+        """Return the guild's time, the first timer's due time, and each due timer's id, time and data."""
         k = self.keys
         now, first, due = await self._run("due", (k.meta, k.timers, k.timer_data), most, 4 * MIB)
         return (
@@ -184,13 +199,14 @@ class Broker:
         return None if isinstance(reply, bytes) else (reply[0], reply[1])
 
     async def sweep(self, dead_letter_ttl_ms: int) -> tuple[int, int]:
-        """The dead letters that have just expired, and the cancels that have not."""
+        """Remove expired dead letters and cancels. Returns how many letters went, and cancels remain."""
         k = self.keys
         expired, cancels = await self._run("sweep", (k.dead, k.counts, k.cancelled), dead_letter_ttl_ms)
         return expired, cancels
 
-    def nudge(self, stream: str) -> asyncio.Future[Any]:
-        return self._run("nudge", (stream,))
+    def wake_reader(self, stream: str) -> asyncio.Future[Any]:
+        """End the blocking read that includes this wakeup stream."""
+        return self._run("wakeup", (stream,))
 
     async def since(self, cursors: Mapping[str, str], most: int) -> list[list[Entry]]:
         """Each log's entries from its cursor on, that one included."""

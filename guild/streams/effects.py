@@ -26,9 +26,10 @@ class _Block(AbstractContextManager[int]):
 
 
 class Effects:
-    """Each `if_…` opens a block that is skipped unless its condition holds when the batch gets there.
+    """A list of writes, some of which may depend on a condition.
 
-    It yields a number, which the batch's result lists if the block was skipped.
+    Each `if_…` method opens a block that is skipped unless its condition holds when the script reaches it.
+    The block yields a number, which the batch's result lists if the block was skipped.
     """
 
     def __init__(self, keys: Keys) -> None:
@@ -48,9 +49,9 @@ class Effects:
         return (k.meta, writer, k.timers, k.timer_data, k.signals, k.news, k.waiting, k.cancelled, k.leases)
 
     def pack(self) -> tuple[bytes, list[bytes]]:
-        """The effects as JSON, with a null for each value that is bytes, and then those values.
+        """Return the effects as JSON, with a null for each value that is bytes, and then those values.
 
-        An argument of its own for every name, index and number would cost several times as much to write.
+        Sending every name, index and number as an argument of its own would cost several times as much.
         """
         values: list[bytes] = []
         return orjson.dumps(self.args, default=values.append), values
@@ -65,7 +66,7 @@ class Effects:
     # Streams
 
     def add_message(self, stream: str, key: str, head: Value, body: bytes) -> None:
-        """Spelled out, because every message and answer passes through here."""
+        """Append a message to a stream. It bypasses `_add` for speed, since every message comes here."""
         self.args += (5, "message", self.named.get(stream) or self.index(stream), key, head, body)
         self.size += len(body)
 
@@ -74,7 +75,7 @@ class Effects:
         self.size += sum(len(field) for field in fields if isinstance(field, bytes))
 
     def add_outcome(self, log: str, ttl: float, name: str, body: bytes) -> None:
-        """Make it the one entry of a log that expires after `ttl` seconds, and that clients may follow."""
+        """Store an answer as the only entry of a log that clients may follow for `ttl` seconds."""
         self._add("outcome", log, str(int(ttl * 1000) or 1), name, body)
         self.size += len(body)
 
@@ -95,8 +96,9 @@ class Effects:
     def log(self, count: int, keep: int, rows: bytes) -> None:
         self._add("log", self.keys.handled, str(count), str(keep), rows)
 
-    def ring(self, bell: str, name: str) -> None:
-        self._add("ring", bell, name)
+    def notify(self, stream: str, name: str) -> None:
+        """Tell the readers of `signals` or `news` that the thing of this name has changed."""
+        self._add("notify", stream, name)
 
     # Hashes, sets and lists
 
@@ -175,7 +177,7 @@ class Effects:
         return _Block(self.args, self._guards)
 
     def if_claimed(self, timer_id: str) -> AbstractContextManager[int]:
-        """Remove a timer. Of all who try, only the first gets in."""
+        """Remove a timer, and run the block if it was there. Of several batches, only the first does."""
         return self._guard("claim", None, timer_id)
 
     def if_pending(self, timer_id: str) -> AbstractContextManager[int]:
@@ -185,7 +187,7 @@ class Effects:
         return self._guard("due", None, timer_id)
 
     def if_equal(self, key: str, field: str, value: Value) -> AbstractContextManager[int]:
-        """A missing field equals the empty string."""
+        """Run the block if a field has this value. A missing field equals the empty string."""
         return self._guard("equals", key, field, value)
 
     def if_different(self, key: str, field: str, value: Value) -> AbstractContextManager[int]:
@@ -195,11 +197,13 @@ class Effects:
         return self._guard("exists", key)
 
     def if_taken(self, stream: str, entry_id: str) -> AbstractContextManager[int]:
-        """Remove a stream entry, if it is still there."""
+        """Remove a stream entry, and run the block if it was still there."""
         return self._guard("take", stream, entry_id)
 
     def if_first(self, message_id: str, ttl_ms: int) -> AbstractContextManager[int]:
+        """Run the block unless a message with this id was sent within `ttl_ms`."""
         return self._guard("once", self.keys.once(message_id), str(ttl_ms))
 
     def if_unsent(self, writer_id: str, number: int, ttl_ms: int) -> AbstractContextManager[int]:
+        """Run the block if another writer's batch was never applied, and make sure it never will be."""
         return self._guard("unsent", self.keys.writer(writer_id), str(number), str(ttl_ms))

@@ -1,8 +1,8 @@
 """Follows any number of streams with plain XREAD, on at most two connections.
 
-Redis spends time on every stream that a blocking read names, each time it is called. So when there
-are many, the quiet ones wait in a read of their own, and the busy read stays short. A stream is in
-exactly one lane, and changes lanes only while its lane is between reads.
+Redis spends time on every stream that a blocking read names, each time it is called. So when there are
+many, a second reader takes the quiet ones, and the read of the busy ones stays short. A stream belongs to
+exactly one reader, and moves to the other only while its reader is between reads.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from guild.streams.broker import Broker, Entry
 from guild.streams.link import Link
 
 _BLOCK = 2.0
-_FEW = 24  # this many streams can all stay in the busy lane
+_MOST_BUSY_STREAMS = 24  # Up to this many streams all stay with the busy reader.
 _QUIET_AFTER = 1.0
 _FIRST_COUNT, _MOST_COUNT = 32, 512
 _READ_BYTES = 8 * MIB
@@ -24,6 +24,8 @@ _READ_BYTES = 8 * MIB
 
 @dataclass(eq=False, slots=True)
 class Feed:
+    """One stream that is being followed, with its cursor and the function that receives its entries."""
+
     stream: bytes
     cursor: bytes
     sink: Callable[[list[Entry]], None]
@@ -32,13 +34,15 @@ class Feed:
 
 
 @dataclass(eq=False, slots=True)
-class _Lane:
+class _Reader:
+    """One connection's loop of blocking reads. An entry in its wakeup stream ends a read early."""
+
     link: Link
-    nudge_stream: str
-    nudge_cursor: bytes = b"0"
+    wakeup_stream: str
+    wakeup_cursor: bytes = b"0"
     feeds: dict[bytes, Feed] = field(default_factory=dict)
     reading: dict[bytes, Feed] | None = None
-    """What the read in flight covers, unless a nudge is already on its way."""
+    """The feeds of the read in flight. It is None between reads, and once a wakeup has been sent."""
     count: int = _FIRST_COUNT
     wanted: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -47,7 +51,7 @@ class Follower:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         self._busy, self._quiet = (
-            _Lane(broker.link(patience=None), broker.keys.nudge(secrets.token_hex(8))) for _ in range(2)
+            _Reader(broker.link(patience=None), broker.keys.wakeup(secrets.token_hex(8))) for _ in range(2)
         )
         self._sorted_at = 0.0
 
@@ -58,65 +62,66 @@ class Follower:
         return feed
 
     def drop(self, feed: Feed) -> None:
-        for lane in (self._busy, self._quiet):
-            lane.feeds.pop(feed.stream, None)
+        for reader in (self._busy, self._quiet):
+            reader.feeds.pop(feed.stream, None)
 
     def resume(self, feed: Feed) -> None:
         """Undo `feed.paused = True`."""
         feed.paused = False
-        self._cover(feed, self._busy if feed.stream in self._busy.feeds else self._quiet)
+        self._include_in_read(feed, self._busy if feed.stream in self._busy.feeds else self._quiet)
 
     async def run(self) -> None:
         try:
-            async with asyncio.TaskGroup() as lanes:
-                lanes.create_task(self._run(self._quiet), name="guild-quiet-streams")
+            async with asyncio.TaskGroup() as readers:
+                readers.create_task(self._run(self._quiet), name="guild-quiet-streams")
                 await self._run(self._busy)
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    def _assign(self, feed: Feed, lane: _Lane) -> None:
+    def _assign(self, feed: Feed, reader: _Reader) -> None:
         self.drop(feed)
-        lane.feeds[feed.stream] = feed
-        self._cover(feed, lane)
+        reader.feeds[feed.stream] = feed
+        self._include_in_read(feed, reader)
 
-    def _cover(self, feed: Feed, lane: _Lane) -> None:
-        lane.wanted.set()
-        if lane.reading is not None and lane.reading.get(feed.stream) is not feed:
-            lane.reading = None
-            self._broker.nudge(lane.nudge_stream)  # If it fails, the read still ends within `_BLOCK`.
+    def _include_in_read(self, feed: Feed, reader: _Reader) -> None:
+        reader.wanted.set()
+        if reader.reading is not None and reader.reading.get(feed.stream) is not feed:
+            reader.reading = None
+            # If this fails, the read still ends within `_BLOCK`.
+            self._broker.wake_reader(reader.wakeup_stream)
 
-    async def _run(self, lane: _Lane) -> None:
-        nudge = lane.nudge_stream.encode()
+    async def _run(self, reader: _Reader) -> None:
+        wakeup = reader.wakeup_stream.encode()
         while True:
-            if lane is self._busy:
+            if reader is self._busy:
                 self._move_quiet_feeds()
-            asked = {stream: feed for stream, feed in lane.feeds.items() if not feed.paused}
+            asked = {stream: feed for stream, feed in reader.feeds.items() if not feed.paused}
             if not asked:
-                lane.wanted.clear()
-                await lane.wanted.wait()
+                reader.wanted.clear()
+                await reader.wanted.wait()
                 continue
-            lane.reading = asked
+            reader.reading = asked
             cursors = [feed.cursor for feed in asked.values()]
-            options = ("COUNT", lane.count, "BLOCK", int(_BLOCK * 1000))
-            reply = await lane.link.call(
-                "XREAD", *options, "STREAMS", nudge, *asked, lane.nudge_cursor, *cursors, block=_BLOCK
+            options = ("COUNT", reader.count, "BLOCK", int(_BLOCK * 1000))
+            reply = await reader.link.call(
+                "XREAD", *options, "STREAMS", wakeup, *asked, reader.wakeup_cursor, *cursors, block=_BLOCK
             )
-            lane.reading = None
+            reader.reading = None
             now, size, longest = monotonic(), 0, 0
             for stream, entries in reply or ():
-                if stream == nudge:
-                    lane.nudge_cursor = entries[-1][0]
-                elif (feed := asked[stream]) is lane.feeds.get(stream) and entries:
+                if stream == wakeup:
+                    reader.wakeup_cursor = entries[-1][0]
+                elif (feed := asked[stream]) is reader.feeds.get(stream) and entries:
                     feed.cursor, feed.heard_at = entries[-1][0], now
                     size += sum([len(fields[-1]) for _, fields in entries])
                     longest = max(longest, len(entries))
-                    if lane is self._quiet:
+                    if reader is self._quiet:
                         self._assign(feed, self._busy)
                     feed.sink(entries)
-            lane.count = _next_count(lane.count, longest, size)
+            reader.count = _next_count(reader.count, longest, size)
 
     def _move_quiet_feeds(self) -> None:
-        if len(self._busy.feeds) > _FEW or self._quiet.feeds:
+        if len(self._busy.feeds) > _MOST_BUSY_STREAMS or self._quiet.feeds:
             now = monotonic()
             if now - self._sorted_at > _QUIET_AFTER:
                 self._sorted_at = now

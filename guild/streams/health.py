@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from guild.core.errors import BrokerError, Unavailable
 from guild.streams.broker import Broker
-from guild.streams.dialer import parse_info
+from guild.streams.connector import parse_info
 from guild.streams.rights import missing_rights
 
 
@@ -36,7 +36,7 @@ async def check_version(broker: Broker) -> None:
     with suppress(ValueError):
         if int(version.partition(".")[0]) < 7:
             raise BrokerError(
-                f"The server at {broker.dialer.location} is Redis {version}. "
+                f"The server at {broker.connector.location} is Redis {version}. "
                 "Guild needs Redis 7.0 or Valkey 8, or newer."
             )
 
@@ -44,12 +44,12 @@ async def check_version(broker: Broker) -> None:
 async def check_server(broker: Broker) -> list[str]:
     """Raise if the server cannot run Guild. Return a warning for each way in which it could lose data."""
     await check_version(broker)
-    if broker.dialer.location.kind == "memory":
+    if broker.connector.location.kind == "memory":
         return []
     if missing := await missing_rights(broker):
         raise BrokerError(
-            f"The user of Redis at {broker.dialer.location} lacks rights that Guild needs. "
-            f"Grant them with: ACL SETUSER {broker.dialer.location.login.get('username', 'default')} "
+            f"The user of Redis at {broker.connector.location} lacks rights that Guild needs. "
+            f"Grant them with: ACL SETUSER {broker.connector.location.login.get('username', 'default')} "
             + " ".join(missing)
         )
     policy = (await server_info(broker, "memory")).get("maxmemory_policy", "noeviction")

@@ -112,8 +112,8 @@ class Keys:
         """String with a writer's last batch number and its reply. Expires, unless deleted at close."""
         return f"{self.prefix}writer:{writer_id}"
 
-    def nudge(self, reader_id: str) -> str:
-        """Stream of one entry that ends a blocked read early. Expires within seconds."""
+    def wakeup(self, reader_id: str) -> str:
+        """Stream of one entry that ends a blocking read early. Expires within seconds."""
         return f"{self.prefix}nudge:{reader_id}"
 
     def name_of(self, key: str) -> str:

@@ -14,7 +14,7 @@ _servers: WeakValueDictionary[str, "MemoryServer"] = WeakValueDictionary()
 
 
 class MemoryServer:
-    """Shared by all that have the same URL open, and gone with the last of them."""
+    """An in-memory server, which all guilds with the same URL share until the last one closes."""
 
     def __init__(self) -> None:
         self._server = FakeServer()
@@ -39,7 +39,7 @@ class MemoryWire:
         return [await self._read() for _ in commands]
 
     def close(self) -> None:
-        """There is nothing to give back."""
+        """Do nothing, since an in-memory connection holds no socket."""
 
     async def _read(self) -> Any:
         try:

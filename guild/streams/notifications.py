@@ -1,4 +1,4 @@
-"""Reads a bell: a capped stream of the names of things that have changed."""
+"""Reads a notification stream, which is a capped stream of the names of things that have changed."""
 
 from collections.abc import Callable
 
@@ -14,11 +14,11 @@ async def follow_notifications(
     rung: Callable[[str], None],
     missed: Callable[[], None],
 ) -> Feed:
-    """Report each name that is rung from now on, or call `missed` when some have been trimmed away."""
+    """Call `rung` with each name notified from now on, and `missed` if some were trimmed unread."""
     cursor, fields = await broker.last_entry(stream) or (b"0", [b"", b"0"])
     last = int(fields[1])
 
-    def hear(entries: list[Entry]) -> None:
+    def receive(entries: list[Entry]) -> None:
         nonlocal last
         for _, (_, number, _, names) in entries:
             expected, last = last + 1, int(number)
@@ -27,4 +27,4 @@ async def follow_notifications(
             for name in names.decode().split(" "):
                 rung(name)
 
-    return follower.follow(stream, cursor, hear)
+    return follower.follow(stream, cursor, receive)

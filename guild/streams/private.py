@@ -1,4 +1,4 @@
-"""The server that a guild gets when no URL is given. `keeper` runs it, and explains the locks."""
+"""The server that a guild gets when no URL is given. `server_supervisor` runs it, and explains the locks."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ from urllib.parse import quote
 
 from guild.core.errors import InvalidValue, Unavailable
 from guild.core.ids import check_name, derive_id
-from guild.streams import keeper
+from guild.streams import server_supervisor as supervisor
 
 if sys.platform != "win32":
     import fcntl
@@ -75,11 +75,11 @@ class PrivateServer:
             if not self.is_running():
                 _require_server()  # before anything is written
             self._make_folder()
-            hold = keeper.open_lock(self.path / keeper.HOLDERS_LOCK)
+            hold = supervisor.open_lock(self.path / supervisor.HOLDERS_LOCK)
             try:
                 address = self._join(hold)
             except BaseException:
-                self._let_go(hold)
+                self._release_hold(hold)
                 raise
         except Unavailable:
             raise
@@ -97,11 +97,11 @@ class PrivateServer:
             hold = self._holds.pop()
         except IndexError:
             return
-        self._let_go(hold)
+        self._release_hold(hold)
 
     def is_running(self) -> bool:
         """Whether any process has the server up, which includes starting and restarting it."""
-        return not self._is_free(keeper.SERVER_LOCK)
+        return not self._is_free(supervisor.SERVER_LOCK)
 
     def _make_folder(self) -> None:
         self.path.parent.mkdir(exist_ok=True)
@@ -110,35 +110,36 @@ class PrivateServer:
             ignore.write_text("*\n")
         self.path.mkdir(mode=0o700, exist_ok=True)
         self.path.chmod(0o700)  # a copied or unpacked folder may have lost its mode
-        os.close(keeper.open_lock(self.path / keeper.KEEPER_LOCK))  # a probe can hold only what exists
+        # `_probe` can hold a lock only if its file exists.
+        os.close(supervisor.open_lock(self.path / supervisor.SUPERVISOR_LOCK))
 
     def _join(self, hold: int) -> Path:
         deadline = time.monotonic() + _START_SECONDS
-        while not keeper.try_lock(hold, exclusive=False):
+        while not supervisor.try_lock(hold, exclusive=False):
             self._pause(deadline)
         shortcut = None if _can_hold_socket(self.path) else _make_shortcut(self.path)
-        address = (shortcut or self.path) / keeper.SOCKET
+        address = (shortcut or self.path) / supervisor.SOCKET
         crashes = {self._latest_crash()}
         while True:
-            with self._probe(keeper.KEEPER_LOCK) as unkept:
-                # The probe holds off a new keeper, so whatever gets this SHUTDOWN is an orphan.
-                reply = _call(address, b"SHUTDOWN" if unkept else b"PING")
+            with self._probe(supervisor.SUPERVISOR_LOCK) as unsupervised:
+                # The probe holds off a new supervisor, so whatever gets this SHUTDOWN is an orphan.
+                reply = _call(address, b"SHUTDOWN" if unsupervised else b"PING")
             if reply.startswith(b"-LOADING"):
                 deadline = time.monotonic() + _START_SECONDS
-            elif reply and not unkept:
+            elif reply and not unsupervised:
                 return address
             if not self.is_running():
-                self._start_keeper(shortcut)
+                self._start_supervisor(shortcut)
             crashes.add(self._latest_crash())
             # One new crash may be the end of a server that had been well. A second is a failed start.
             if len(crashes) > 2:
-                raise self._failure("will not start", keeper.CRASH_LOG)
+                raise self._failure("will not start", supervisor.CRASH_LOG)
             self._pause(deadline)
 
-    def _start_keeper(self, shortcut: Path | None) -> None:
+    def _start_supervisor(self, shortcut: Path | None) -> None:
         arguments = [_require_server(), *([shortcut] if shortcut else [])]
         launch = subprocess.run(
-            [sys.executable, "-I", "-S", keeper.__file__, *arguments],
+            [sys.executable, "-I", "-S", supervisor.__file__, *arguments],
             cwd=self.path,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -149,15 +150,16 @@ class PrivateServer:
             detail = launch.stderr.decode(errors="replace").strip()
             raise Unavailable(f"Cannot start the private server in {self.path}:\n{detail}")
 
-    def _let_go(self, hold: int) -> None:
+    def _release_hold(self, hold: int) -> None:
         os.close(hold)  # not LOCK_UN, which would end the copies in forked processes too
-        deadline = time.monotonic() + keeper.STOP_SECONDS + 1
+        deadline = time.monotonic() + supervisor.STOP_SECONDS + 1
         while self.is_running() and not self._has_holders() and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
 
     def _has_holders(self) -> bool:
-        """Holders share their lock. It is free, or the keeper's alone, once they have all gone."""
-        return not self._is_free(keeper.HOLDERS_LOCK, exclusive=True) and self._is_free(keeper.HOLDERS_LOCK)
+        """Holders share their lock. It is free, or the supervisor's alone, once they have all gone."""
+        lock = supervisor.HOLDERS_LOCK
+        return not self._is_free(lock, exclusive=True) and self._is_free(lock)
 
     def _is_free(self, lock: str, *, exclusive: bool = False) -> bool:
         with self._probe(lock, exclusive=exclusive) as free:
@@ -172,20 +174,20 @@ class PrivateServer:
             yield True
             return
         try:
-            yield keeper.try_lock(descriptor, exclusive=exclusive)
+            yield supervisor.try_lock(descriptor, exclusive=exclusive)
         finally:
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # another thread may have forked meanwhile
             os.close(descriptor)
 
     def _latest_crash(self) -> int | None:
         try:
-            return (self.path / keeper.CRASH_LOG).stat().st_mtime_ns
+            return (self.path / supervisor.CRASH_LOG).stat().st_mtime_ns
         except FileNotFoundError:
             return None
 
     def _pause(self, deadline: float) -> None:
         if time.monotonic() > deadline:
-            raise self._failure(f"has not answered for {_START_SECONDS:g} s", keeper.LOG)
+            raise self._failure(f"has not answered for {_START_SECONDS:g} s", supervisor.LOG)
         time.sleep(_POLL_SECONDS)
 
     def _failure(self, problem: str, log: str) -> Unavailable:
@@ -213,7 +215,7 @@ def _call(address: Path, command: bytes) -> bytes:
 
 
 def _can_hold_socket(folder: Path) -> bool:
-    address = str(folder / keeper.SOCKET)
+    address = str(folder / supervisor.SOCKET)
     return address.isprintable() and len(address.encode()) <= _MAX_SOCKET_PATH
 
 

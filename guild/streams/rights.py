@@ -1,7 +1,7 @@
 """The commands that Guild's Redis user needs. `broker/acl.conf` grants them.
 
-Redis checks a script's commands one by one, and does not roll back. So a user that lacks one could
-leave half a commit, and has to be found out before the first write.
+Redis checks a script's commands one by one, and does not roll back. A user that lacks one could
+leave half a commit, so the rights are checked before the first write.
 """
 
 import re

@@ -13,7 +13,7 @@ _sources: dict[str, str] = {}
 
 
 def script_command(name: str, keys: Sequence[str], args: Sequence[Any], *, flags: bool) -> tuple[Any, ...]:
-    """`flags` says whether the server can read a script's `#!lua` line. fakeredis cannot."""
+    """Build the command that runs a script. Pass `flags=False` for fakeredis, which rejects `#!lua`."""
     return ("EVALSHA", _digest(name, flags), len(keys), *keys, *args)
 
 

@@ -15,7 +15,7 @@ import hiredis
 Command = tuple[Any, ...]
 """Its last item may be a list of bytes, which are further arguments."""
 
-_SECOND_LOOK = 0.02
+_GRACE_PERIOD = 0.02
 _INCOMPLETE: Any = object()
 
 
@@ -35,7 +35,11 @@ class Wire(Protocol):
 
 
 def pack(commands: Sequence[Command]) -> bytes:
-    """hiredis copies each argument three times, so a list, which holds the bulk of a batch, goes past it."""
+    """Encode commands in Redis's protocol.
+
+    hiredis copies each argument three times. So a command's final list, which holds the bulk of a batch, is
+    encoded here instead.
+    """
     pieces: list[bytes] = []
     for command in commands:
         if not isinstance(values := command[-1], list):
@@ -50,7 +54,7 @@ def pack(commands: Sequence[Command]) -> bytes:
 
 @lru_cache(maxsize=4096)
 def _length_line(length: int) -> bytes:
-    """Ends an argument, and begins one of this length."""
+    """The bytes that end one argument and begin another of this length."""
     return b"\r\n$%d\r\n" % length
 
 
@@ -63,8 +67,8 @@ class SocketWire(asyncio.Protocol):
         self._wanted = self._unsent = 0
         self._result: asyncio.Future[list[Any]] | None = None
         self._timeout = 0.0
-        self._deadline = self._alarm_at = math.inf
-        self._alarm: asyncio.TimerHandle | None = None
+        self._deadline = self._timer_at = math.inf
+        self._timer: asyncio.TimerHandle | None = None
 
     def exchange(self, commands: Sequence[Command], timeout: float) -> asyncio.Future[list[Any]]:
         if self._transport is None or self._transport.is_closing():
@@ -73,9 +77,9 @@ class SocketWire(asyncio.Protocol):
         self._replies, self._wanted, self._timeout = [], len(commands), timeout
         self._unsent = self._transport.get_write_buffer_size()
         self._deadline = self._loop.time() + timeout
-        # One alarm serves many round trips: it is moved only when it would ring too late.
-        if self._deadline < self._alarm_at:
-            self._set_alarm(self._deadline)
+        # One timer serves many round trips: it is moved only when it would fire too late.
+        if self._deadline < self._timer_at:
+            self._set_timer(self._deadline)
         self._result = self._loop.create_future()
         return self._result
 
@@ -109,8 +113,8 @@ class SocketWire(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._transport = None
-        if self._alarm:
-            self._alarm.cancel()
+        if self._timer:
+            self._timer.cancel()
         self._fail(exc if isinstance(exc, OSError) else ConnectionError("the connection was closed"))
 
     def _fail(self, error: OSError) -> None:
@@ -118,21 +122,21 @@ class SocketWire(asyncio.Protocol):
         if result and not result.done():
             result.set_exception(error)
 
-    def _set_alarm(self, at: float, *, last: bool = False) -> None:
-        if self._alarm:
-            self._alarm.cancel()
-        self._alarm_at, self._alarm = at, self._loop.call_at(at, self._ring, last)
+    def _set_timer(self, at: float, *, last: bool = False) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer_at, self._timer = at, self._loop.call_at(at, self._check_deadline, last)
 
-    def _ring(self, last: bool) -> None:
-        self._alarm_at, now = math.inf, self._loop.time()
+    def _check_deadline(self, last: bool) -> None:
+        self._timer_at, now = math.inf, self._loop.time()
         if self._result is None or self._transport is None:
             return
         if (unsent := self._transport.get_write_buffer_size()) < self._unsent:
             self._unsent, self._deadline = unsent, now + self._timeout
         if now < self._deadline:
-            self._set_alarm(self._deadline)
+            self._set_timer(self._deadline)
         elif not last:
             # If the loop was blocked, the reply may be waiting to be read.
-            self._set_alarm(now + _SECOND_LOOK, last=True)
+            self._set_timer(now + _GRACE_PERIOD, last=True)
         else:
             self._fail(TimeoutError(f"no reply within {self._timeout:g} s"))

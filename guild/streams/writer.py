@@ -28,6 +28,8 @@ class Fence(NamedTuple):
 
 
 class Writer:
+    """Writes batches under an id of its own. Redis records its last batch, and so can ignore a repeat."""
+
     def __init__(self, broker: Broker, link: Link, ttl_ms: int) -> None:
         self.link = link
         self.ttl_ms = ttl_ms
@@ -35,7 +37,7 @@ class Writer:
         self.start_afresh()
 
     def start_afresh(self) -> None:
-        """Take a new name, which leaves the last batch's fate on record under the old one."""
+        """Take a new id. Whether the last batch was applied stays on record under the old one."""
         self.id = secrets.token_hex(8)
         self.key = self._broker.keys.writer(self.id)
         self.number = 0
@@ -43,6 +45,7 @@ class Writer:
     async def commit(
         self, effects: Effects, version: str, *, fences: Sequence[Fence], conversations: Collection[str]
     ) -> Verdict:
+        """Write what a worker's handlers did, if the fences hold and no conversation is cancelled."""
         checks = [(fence.field, fence.lease, effects.index(fence.inbox), fence.entry_id) for fence in fences]
         return await self._run(
             "commit", effects, version, orjson.dumps(checks), orjson.dumps([*conversations])
@@ -57,7 +60,10 @@ class Writer:
         max_backlog: int,
         replicas: int,
     ) -> Verdict:
-        """`load` has each recipient's id, its count of messages in the batch, and its partition count."""
+        """Write a client's new messages, unless a recipient's backlog or Redis's memory is full.
+
+        `load` has each recipient's id, its count of messages in the batch, and its count of partitions.
+        """
         inbox = effects.keys.inbox
         checks = [
             (agent, count, [effects.index(inbox(agent, number)) for number in range(partitions)])
@@ -66,6 +72,7 @@ class Writer:
         return await self._run("send", effects, version, orjson.dumps(checks), max_backlog, replicas)
 
     async def amend(self, effects: Effects, version: str, *, replicas: int) -> Verdict:
+        """Write a client's changes that add no work, such as a cancel, even when memory is full."""
         return await self._run("amend", effects, version, "", "", replicas)
 
     async def delete_record(self) -> None:

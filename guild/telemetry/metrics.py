@@ -58,7 +58,7 @@ def of_worker(guild_id: str, worker: Worker | None) -> Iterator[Metric]:
 
 
 def of_guild(guild_id: str, status: Status | None) -> Iterator[Metric]:
-    """The same from every process. Without a `status`, the figures are left out, and not given as zero."""
+    """The whole guild's metrics. Without a `status` they are left out, since zero would mislead."""
     yield _gauge(guild_id, "up", "1 if the guild's figures could be read from Redis.", status is not None)
     if status is None:
         return

@@ -17,12 +17,12 @@ from typing import NamedTuple
 
 from guild.admin.status import Status
 from guild.core.errors import GuildError, InvalidValue
-from guild.telemetry.switch import INSTALL_EXTRA
+from guild.core.extras import install_hint
 from guild.worker.worker import Worker
 
 # Together they stay under the 10 s that Prometheus gives a scrape.
-_REDIS_PATIENCE = 3.0
-_LOOP_PATIENCE = 5.0
+_REDIS_TIMEOUT = 3.0
+_LOOP_TIMEOUT = 5.0
 
 
 class ProbeTarget(NamedTuple):
@@ -50,12 +50,12 @@ async def serving_probes(target: ProbeTarget, host: str, port: int) -> AsyncIter
         raise InvalidValue(
             f"Cannot serve probes at {host}:{port}: {error}. Choose another --probe-port or --probe-host."
         ) from None
-    pulse = asyncio.create_task(probes.keep_pulse(), name="guild-pulse")
+    watcher = asyncio.create_task(probes.watch_loop(), name="guild-loop-watch")
     threading.Thread(target=server.serve_forever, args=[0.1], name="guild-probes", daemon=True).start()
     try:
         yield
     finally:
-        pulse.cancel()
+        watcher.cancel()
         await asyncio.to_thread(server.shutdown)
         server.server_close()
 
@@ -65,11 +65,11 @@ class _Probes:
         self._target = target
         self._loop = asyncio.get_running_loop()
         self._limit = target.blocked_loop_limit
-        self._pulse_at = monotonic()
+        self._loop_ran_at = monotonic()
 
-    async def keep_pulse(self) -> None:
+    async def watch_loop(self) -> None:
         while True:
-            self._pulse_at = monotonic()
+            self._loop_ran_at = monotonic()
             await asyncio.sleep(min(self._limit / 4, 1.0))
 
     def answer(self, path: str) -> _Answer:
@@ -77,7 +77,7 @@ class _Probes:
         match path:
             case "/healthz":
                 # Redis is not asked, because a restart would not bring it back.
-                if monotonic() - self._pulse_at > self._limit:
+                if monotonic() - self._loop_ran_at > self._limit:
                     return _Answer(503, "The event loop is blocked for over settings.blocked_loop_limit.\n")
                 return _Answer(200, "ok\n")
             case "/readyz":
@@ -87,7 +87,7 @@ class _Probes:
             case "/metrics" | "/metrics/worker":
                 scrape = asyncio.run_coroutine_threadsafe(self._scrape(path == "/metrics"), self._loop)
                 try:
-                    return scrape.result(_REDIS_PATIENCE + _LOOP_PATIENCE)
+                    return scrape.result(_REDIS_TIMEOUT + _LOOP_TIMEOUT)
                 except (TimeoutError, CancelledError):
                     scrape.cancel()
                     return _Answer(503, "The event loop is blocked, or has ended.\n")
@@ -97,12 +97,12 @@ class _Probes:
         try:
             from guild.telemetry import metrics
         except ModuleNotFoundError as error:
-            return _Answer(501, f"Metrics need {error.name}. {INSTALL_EXTRA}\n")
+            return _Answer(501, f"Metrics need {error.name}. Install it with: {install_hint('otel')}\n")
         target, status = self._target, None
         found = list(metrics.of_worker(target.guild_id, target.worker()))
         if whole_guild:
             with suppress(GuildError, TimeoutError):
-                async with asyncio.timeout(_REDIS_PATIENCE):
+                async with asyncio.timeout(_REDIS_TIMEOUT):
                     status = await target.status()
             found += metrics.of_guild(target.guild_id, status)
         return _Answer(200, metrics.render(found).decode(), metrics.CONTENT_TYPE)
@@ -125,7 +125,7 @@ class _Request(BaseHTTPRequestHandler):
     timeout = 10
 
     def handle(self) -> None:
-        with suppress(ConnectionError):  # A prober that has given up.
+        with suppress(ConnectionError):  # The client has closed the connection.
             super().handle()
 
     def do_GET(self) -> None:

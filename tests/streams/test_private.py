@@ -223,7 +223,7 @@ def test_a_killed_server_is_restarted_for_its_holders(server):
             wait_until(client.ping, ignoring=redis.ConnectionError)
 
 
-def test_the_server_does_not_outlive_a_killed_keeper(server):
+def test_the_server_does_not_outlive_a_killed_supervisor(server):
     with held(server) as client:
         client.set("order", 7)
         os.kill(os.getsid(client.info()["process_id"]), signal.SIGKILL)
@@ -236,10 +236,10 @@ def test_a_server_that_nobody_keeps_is_replaced(server):
     with held(server) as client:
         client.set("order", 7)
         orphan = client.info()["process_id"]
-        keeper = os.getsid(orphan)
+        supervisor = os.getsid(orphan)
         # Stopping the whole group keeps the shell that would end the orphan from doing so.
-        os.killpg(keeper, signal.SIGSTOP)
-        os.kill(keeper, signal.SIGKILL)
+        os.killpg(supervisor, signal.SIGSTOP)
+        os.kill(supervisor, signal.SIGKILL)
         os.kill(orphan, signal.SIGCONT)
         try:
             wait_until(lambda: server._is_free("keeper.lock"))
@@ -247,7 +247,7 @@ def test_a_server_that_nobody_keeps_is_replaced(server):
                 assert again.info()["process_id"] != orphan
                 assert again.get("order") == "7"
         finally:
-            os.killpg(keeper, signal.SIGKILL)
+            os.killpg(supervisor, signal.SIGKILL)
 
 
 def test_deleting_the_folder_starts_afresh_and_the_old_server_still_stops(server, tmp_path):

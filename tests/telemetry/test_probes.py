@@ -9,6 +9,7 @@ from guild import Guild
 from guild.api.operations import probe_target
 from guild.cli.commands.run import _children
 from guild.core.errors import InvalidValue
+from guild.core.extras import install_hint
 from guild.telemetry.probes import serving_probes
 from tests.cli.agents import Account, Deposit, Hold
 from tests.support.gateways import bearer, serving
@@ -119,7 +120,7 @@ async def test_a_draining_worker_without_extras_is_live_and_not_ready(
     worker = processes.worker(bank, "--probe-port", port, url=redis_url, env=without_extra)
     await until_probes(http, live=200, ready=200)
     refusal = await http.get("/metrics")
-    assert (refusal.status_code, "guild-agents[otel]" in refusal.text) == (501, True)
+    assert (refusal.status_code, install_hint("otel") in refusal.text) == (501, True)
     async with Guild.connect("bank", redis_url) as guild:
         await guild.send("account", Hold(gate=tmp_path / "gate"))
     await eventually((tmp_path / "gate.reached").exists, PATIENCE)

@@ -14,6 +14,7 @@ from opentelemetry.semconv._incubating.attributes import messaging_attributes
 from opentelemetry.trace import SpanKind, StatusCode
 
 from guild import Guild
+from guild.core.extras import install_hint
 from tests.support.guilds import spec_of
 from tests.support.ports import HOST
 from tests.support.processes import PATIENCE, environment, run_guild
@@ -193,7 +194,7 @@ def test_nothing_is_imported_when_telemetry_is_off(redis_url):
     script = f"""
 import asyncio, sys
 from guild import Guild
-from guild.telemetry.switch import trace_as_configured
+from guild.telemetry.configuration import trace_as_configured
 from tests.cli.agents import Account, Withdraw
 from tests.support.guilds import spec_of
 
@@ -219,7 +220,7 @@ def test_a_worker_names_the_extra_that_tracing_needs(bank, without_extra):
     env = without_extra | {"OTEL_TRACES_EXPORTER": "console"}
     result = run_guild("worker", bank, url="memory://", env=env)
     assert result.returncode == 2
-    assert "guild-agents[otel]" in result.stderr
+    assert install_hint("otel") in result.stderr
 
 
 def test_a_turn_through_the_gateway_begins_its_trace_there(bank, redis_url, processes, collector):

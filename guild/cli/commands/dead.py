@@ -13,7 +13,7 @@ from guild.cli.options import GuildArgument, JsonOption, UrlOption
 from guild.core.errors import InvalidValue
 
 if TYPE_CHECKING:
-    from guild.admin.letters import Tally
+    from guild.admin.dead_letters import BulkResult
     from guild.api.guild import Guild
     from guild.client.dead_letters import DeadLetter
 
@@ -55,7 +55,7 @@ def list_letters(
     as_json: JsonOption = False,
 ) -> None:
     """List dead letters, oldest first."""
-    from guild.admin.letters import as_data
+    from guild.admin.dead_letters import as_data
     from guild.api.operations import admin_of
     from guild.cli.reports import layout
     from guild.cli.reports.dead_letters import list_report
@@ -86,7 +86,7 @@ def show(
     as_json: JsonOption = False,
 ) -> None:
     """Show one dead letter, with its message and its whole error."""
-    from guild.admin.letters import as_data
+    from guild.admin.dead_letters import as_data
     from guild.api.operations import admin_of
     from guild.cli.reports import layout
     from guild.cli.reports.dead_letters import letter_report
@@ -159,7 +159,7 @@ def _choose(
     return ids or as_operator(source, url, matching)
 
 
-def _report(verb: str, tally: "Tally", as_json: bool) -> None:
+def _report(verb: str, tally: "BulkResult", as_json: bool) -> None:
     from guild.cli.reports.layout import counted
 
     if as_json:

@@ -73,7 +73,7 @@ async def _serve(
 
     from guild.client.locator import read_source
     from guild.core.codec import explain
-    from guild.telemetry.switch import trace_as_configured
+    from guild.telemetry.configuration import trace_as_configured
 
     with _gateway_extra():
         from guild.gateway import Limits, create_app, server

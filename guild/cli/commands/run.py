@@ -52,7 +52,7 @@ async def _work(
 
     from guild.api.guild import Guild
     from guild.spec.files import load_spec
-    from guild.telemetry.switch import trace_as_configured
+    from guild.telemetry.configuration import trace_as_configured
 
     spec = load_spec(file)
     trace_as_configured(spec.id)

@@ -5,7 +5,7 @@
 -- ARGV     the version read, the new version, format, the guild's description,
 --          then pairs of agent id and `AgentInfo` ("" removes it)
 -- Returns  "ok", "stale", or a key that should have held nothing
---include bell
+--include notify
 local meta, directory, signals = KEYS[1], KEYS[2], KEYS[3]
 
 local version = redis.call('HGET', meta, 'version') or ''
@@ -31,5 +31,5 @@ for i = 5, #ARGV, 2 do
     redis.call('HSET', directory, ARGV[i], ARGV[i + 1])
   end
 end
-ring(meta, signals, 'directory')
+notify(meta, signals, 'directory')
 return 'ok'

@@ -1,13 +1,13 @@
 #!lua flags=allow-oom
--- Renews a worker's life, and buries the workers whose time has run out.
+-- Records that a worker is alive, and removes the workers whose heartbeats have expired.
 --
 -- KEYS     meta, heartbeats, workers, signals, timers, the worker's writer
 -- ARGV     worker id, lease (ms), the guild's generation, the writer's lifetime (ms),
 --          then, only to join or to change what it hosts: its `WorkerInfo` and an id for this start
--- Returns  "lost" if this is not that generation, "buried" if the worker was given up, else
+-- Returns  "lost" if this is not that generation, "expired" if the worker was given up, else
 --          {guild time, skew, directory version, roster number, start id, first timer's due time}
 --include clock
---include bell
+--include notify
 local meta, heartbeats, workers, signals, timers, writer = unpack(KEYS)
 local worker, info = ARGV[1], ARGV[5]
 
@@ -16,7 +16,7 @@ if redis.call('HGET', meta, 'generation') ~= ARGV[3] then
 end
 local known = redis.call('ZSCORE', heartbeats, worker)
 if not known and not info then
-  return 'buried'
+  return 'expired'
 end
 
 redis.call('ZADD', heartbeats, digits(server_time() + ARGV[2]), worker)
@@ -32,7 +32,7 @@ if info then
     redis.call('HSET', meta, 'start', ARGV[6])
   end
 end
-if info or #dead > 0 or tonumber(known) <= server_time() then -- the last: back after being overdue
+if info or #dead > 0 or tonumber(known) <= server_time() then -- or it was overdue, and is back
   roster_changed(meta, signals)
 end
 

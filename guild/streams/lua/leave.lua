@@ -3,7 +3,7 @@
 --
 -- KEYS  meta, heartbeats, workers, signals
 -- ARGV  worker id
---include bell
+--include notify
 local meta, heartbeats, workers, signals = unpack(KEYS)
 
 if redis.call('ZREM', heartbeats, ARGV[1]) == 1 then

@@ -8,15 +8,15 @@
 --
 -- A name in capitals is that Redis command. A guard that fails skips everything up to its `end`.
 --include clock
---include bell
+--include notify
 local META, WRITER, TIMERS, TIMER_DATA, SIGNALS, NEWS, WAITING, CANCELLED, LEASES = unpack(KEYS, 1, 9)
 
 local PAUSED = 1e13 -- further off than any real due time
-local rings = {}
+local notifications = {}
 
-local function ring_later(bell, name)
-  rings[bell] = rings[bell] or {}
-  table.insert(rings[bell], name)
+local function notify_later(stream, name)
+  notifications[stream] = notifications[stream] or {}
+  table.insert(notifications[stream], name)
 end
 
 local function remove_timer(id)
@@ -27,7 +27,7 @@ end
 -- Workers learn of far timers from their heartbeat.
 local function announce_timer(id, delay)
   if delay < 2000 and redis.call('ZRANK', TIMERS, id) == 0 then
-    ring_later(SIGNALS, 'timers')
+    notify_later(SIGNALS, 'timers')
   end
 end
 
@@ -76,13 +76,13 @@ end
 
 local effects = {}
 
-effects.ring = ring_later
+effects.notify = notify_later
 
 -- Adds to a capped, expiring log, and tells the clients that follow it.
 local function append(log, length, ttl, ...)
   redis.call('XADD', log, 'MAXLEN', length, '*', ...)
   redis.call('PEXPIRE', log, ttl)
-  ring_later(NEWS, string.match(log, '}:(.*)'))
+  notify_later(NEWS, string.match(log, '}:(.*)'))
 end
 
 function effects.event(log, length, ttl, name, conversation, ends, body)
@@ -126,7 +126,7 @@ function effects.shift_timer(_, id, direction)
 end
 
 function effects.advance_clock(_, by)
-  ring_later(SIGNALS, 'clock:' .. digits(redis.call('HINCRBY', META, 'skew', by)))
+  notify_later(SIGNALS, 'clock:' .. digits(redis.call('HINCRBY', META, 'skew', by)))
 end
 
 function effects.raise_to(hash, field, number)
@@ -140,13 +140,13 @@ function effects.stamp(hash, field)
 end
 
 -- Writes a field of a live journal once, with the time in front, and wakes its handler. The count
--- lets that handler mark itself as waiting only if it has heard all that it was told.
+-- lets that handler mark itself as waiting only if it has read every field that was written in this way.
 function effects.tell(journal, id, field, value)
   local stamped = digits(guild_time(META)) .. ' ' .. value
   if redis.call('EXISTS', journal) == 1 and redis.call('HSETNX', journal, field, stamped) == 1 then
     redis.call('HINCRBY', journal, 'told', 1)
     redis.call('HDEL', WAITING, id)
-    ring_later(SIGNALS, 'journal:' .. id .. ':' .. field)
+    notify_later(SIGNALS, 'journal:' .. id .. ':' .. field)
   end
 end
 
@@ -156,7 +156,7 @@ function effects.cancel(delayed, conversation, ttl)
     remove_timer(id)
   end
   redis.call('DEL', delayed)
-  ring_later(SIGNALS, 'cancel:' .. conversation)
+  notify_later(SIGNALS, 'cancel:' .. conversation)
 end
 
 -- Keeps an index of keys that expire. It forgets them as they do, and goes with the last.
@@ -206,8 +206,8 @@ local function apply()
     end
     first = last + 1
   end
-  for bell, names in pairs(rings) do
-    ring(META, bell, table.concat(names, ' '))
+  for stream, names in pairs(notifications) do
+    notify(META, stream, table.concat(names, ' '))
   end
   return table.concat(reply, ' ')
 end

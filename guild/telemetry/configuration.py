@@ -4,13 +4,12 @@ import os
 import sys
 
 from guild.core.errors import InvalidValue
+from guild.core.extras import install_hint
 from guild.handling.observer import Observer
-
-INSTALL_EXTRA = "Install it with: pip install 'guild-agents[otel]'"
 
 
 def choose_observer(guild_id: str) -> Observer | None:
-    """A guild is traced if its process has a tracer provider."""
+    """Return an observer that traces the guild if this process has a tracer provider, else None."""
     if not _has_provider() or _disabled():
         return None
     from guild.telemetry.tracing import Tracing
@@ -19,7 +18,10 @@ def choose_observer(guild_id: str) -> Observer | None:
 
 
 def trace_as_configured(guild_id: str) -> None:
-    """Set the provider that the `OTEL_*` variables ask for, if any. For a command that owns its process."""
+    """Set the tracer provider that the `OTEL_*` variables ask for, if any.
+
+    The provider is global, so only a command that owns its process should call this.
+    """
     endpoint = any(os.environ.get(f"OTEL_EXPORTER_OTLP_{name}") for name in ("ENDPOINT", "TRACES_ENDPOINT"))
     names = _listed("OTEL_TRACES_EXPORTER") or (["otlp"] if endpoint else [])
     if not names or "none" in names or _disabled() or _has_provider():
@@ -28,7 +30,8 @@ def trace_as_configured(guild_id: str) -> None:
         from guild.telemetry.exporting import export_spans
     except ModuleNotFoundError as error:
         raise InvalidValue(
-            f"The OTEL_* variables ask for traces, which need {error.name}. {INSTALL_EXTRA}"
+            f"The OTEL_* variables ask for traces, which need {error.name}. "
+            f"Install it with: {install_hint('otel')}"
         ) from None
     export_spans(names, default_service=guild_id)
 

@@ -3,12 +3,12 @@
 Holders can be killed at any moment, so stopping the server cannot be their job. All agreement goes
 through `flock`, whose locks the kernel drops with their process:
 
-- HOLDERS_LOCK is shared by every holder. The keeper asks for it exclusively, gets it once the last
+- HOLDERS_LOCK is shared by every holder. The supervisor asks for it exclusively, gets it once the last
   holder has gone, and keeps it until the server has stopped. So a newcomer either keeps the running
   server alive or waits for its end, and never joins one that is stopping.
-- SERVER_LOCK is held by the keeper and inherited by the server, so no second server can write to the
-  same files, even while the first outlives its keeper.
-- KEEPER_LOCK is held by the keeper alone, which tells a kept server from such an orphan.
+- SERVER_LOCK is held by the supervisor and inherited by the server, so no second server can write to the
+  same files, even while the first outlives its supervisor.
+- SUPERVISOR_LOCK is held by the supervisor alone, which tells a supervised server from such an orphan.
 
 This file runs as a script in the server's folder, and imports only the standard library to start fast.
 """
@@ -26,7 +26,7 @@ if sys.platform != "win32":
 
 HOLDERS_LOCK = "holders.lock"
 SERVER_LOCK = "server.lock"
-KEEPER_LOCK = "keeper.lock"
+SUPERVISOR_LOCK = "keeper.lock"  # Released versions, which may share the folder, use this name.
 SOCKET = "redis.sock"
 LOG = "server.log"
 CRASH_LOG = "crash.log"  # the log of the latest server that ended unasked
@@ -59,7 +59,7 @@ def try_lock(descriptor: int, *, exclusive: bool) -> bool:
     return True
 
 
-class _Keeper:
+class _Supervisor:
     def __init__(self, program: str, server_lock: int) -> None:
         self._command = [
             program,
@@ -117,15 +117,15 @@ def main(program: str, shortcut: str | None = None) -> None:
         return  # so that the holder has no child to wait for
     os.setsid()
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
-    # Holders that were signalled together with the keeper still need their server in order to drain.
+    # Holders that were signalled together with the supervisor still need their server in order to drain.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    fcntl.flock(open_lock(KEEPER_LOCK), fcntl.LOCK_EX)
-    # If the keeper is killed, this shell sees its input close and stops the process group.
+    fcntl.flock(open_lock(SUPERVISOR_LOCK), fcntl.LOCK_EX)
+    # If the supervisor is killed, this shell sees its input close and stops the process group.
     with subprocess.Popen(["/bin/sh", "-c", "read _; kill 0"], stdin=subprocess.PIPE):
-        _Keeper(program, server_lock).run()
+        _Supervisor(program, server_lock).run()
     if shortcut is not None:
         with suppress(OSError):
-            # If this folder was deleted and made again, the link now serves another keeper.
+            # If this folder was deleted and made again, the link now serves another supervisor.
             if not os.path.exists(shortcut) or os.path.samefile(shortcut, "."):
                 os.unlink(shortcut)
 

@@ -13,20 +13,20 @@ from guild.streams.urls import Address, Location
 from guild.streams.wire import Command, ReplyError, SocketWire, Wire
 
 _SLOTS = 16384
-_GUIDE_TIMEOUT = 1.0
+_SEED_TIMEOUT = 1.0
 
 
 class LoginRefused(ConnectionError):
     pass
 
 
-class Dialer:
-    """Safe to share between threads: it holds no connection."""
+class Connector:
+    """Opens connections to a guild's primary. It keeps none, so threads can share it."""
 
     def __init__(self, location: Location, key_prefix: str) -> None:
         self.location = location
         self._slot = crc_hqx(key_prefix.partition("{")[2].partition("}")[0].encode(), 0) % _SLOTS
-        self._guides = location.addresses
+        self._seeds = location.addresses
         self._memory = None
         if location.kind == "memory":
             from guild.streams.memory import MemoryServer
@@ -36,10 +36,11 @@ class Dialer:
     def close(self) -> None:
         self._memory = None
 
-    async def dial(self, timeout: float) -> tuple[Wire, str | None]:
-        """A connection, and a text that changes whenever the server may have lost writes.
+    async def connect(self, timeout: float) -> tuple[Wire, str | None]:
+        """Open a connection, and return it with the server's identity. Raises `OSError` if that fails.
 
-        The text is None if the server will not say who it is. Raises `OSError`.
+        The identity changes whenever the server may have lost writes. It is None if the server refuses to
+        give it.
         """
         location = self.location
         if location.kind == "memory":
@@ -89,33 +90,33 @@ class Dialer:
         return context
 
     async def _find_primary(self, timeout: float) -> Address:
-        failure, timeout = OSError("there is no address to ask"), min(timeout, _GUIDE_TIMEOUT)
+        failure, timeout = OSError("there is no address to ask"), min(timeout, _SEED_TIMEOUT)
         ask = self._ask_sentinel if self.location.kind == "sentinel" else self._ask_node
-        for guide in self._guides:
+        for seed in self._seeds:
             # Whatever happens, ask another one next time: this one's view may be out of date.
-            self._guides = (*(other for other in self._guides if other != guide), guide)
+            self._seeds = (*(other for other in self._seeds if other != seed), seed)
             try:
-                with closing(await self._open(guide, timeout)) as wire:
-                    return await ask(wire, guide, timeout)
+                with closing(await self._open(seed, timeout)) as wire:
+                    return await ask(wire, seed, timeout)
             except OSError as error:
                 failure = error
         raise failure
 
-    async def _ask_sentinel(self, wire: Wire, guide: Address, timeout: float) -> Address:
+    async def _ask_sentinel(self, wire: Wire, seed: Address, timeout: float) -> Address:
         question = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self.location.name)
         (found,) = await _ask(wire, self.location.sentinel_login, [question], timeout)
         if not found or isinstance(found, ReplyError):
             raise ConnectionError(found or f"the sentinels know no service named {self.location.name!r}")
         return found[0].decode(), int(found[1])
 
-    async def _ask_node(self, wire: Wire, guide: Address, timeout: float) -> Address:
+    async def _ask_node(self, wire: Wire, seed: Address, timeout: float) -> Address:
         (shards,) = await _ask(wire, self.location.login, [("CLUSTER", "SLOTS")], timeout)
         if isinstance(shards, ReplyError):
             raise ConnectionError(shards)
         for first, last, *nodes in shards:
             if first <= self._slot <= last:
-                shard = [((node[0] or b"").decode() or guide[0], int(node[1])) for node in nodes]
-                self._guides = tuple(dict.fromkeys([*self._guides, *shard]))
+                shard = [((node[0] or b"").decode() or seed[0], int(node[1])) for node in nodes]
+                self._seeds = tuple(dict.fromkeys([*self._seeds, *shard]))
                 return shard[0]
         raise ConnectionError(f"no node of the Cluster serves slot {self._slot}")
 
@@ -126,7 +127,11 @@ def parse_info(reply: bytes) -> dict[str, str]:
 
 
 async def _ask(wire: Wire, login: Mapping[str, str], commands: list[Command], timeout: float) -> list[Any]:
-    """Log in, and run the commands. An unknown command is quoted back, which AUTH must never be."""
+    """Log in, and then run the commands.
+
+    AUTH is sent apart, because Redis quotes an unknown command in its error, and that would show the
+    password.
+    """
     if login:
         user = [login["username"]] if "username" in login else []
         (reply,) = await wire.exchange([("AUTH", *user, login.get("password", ""))], timeout)

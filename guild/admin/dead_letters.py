@@ -1,4 +1,4 @@
-"""Dead letters, for an operator who may have a great many."""
+"""Lists dead letters and acts on them in bulk, in bounded steps because there may be a great many."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
@@ -17,14 +17,16 @@ _AT_ONCE = 200
 
 
 @dataclass(slots=True)
-class Tally:
+class BulkResult:
+    """Which dead letters an action succeeded on, and why it failed on the others."""
+
     done: list[str] = field(default_factory=list)
     errors: dict[str, str] = field(default_factory=dict)
-    """Why not, by the id of each dead letter that is as it was."""
+    """The error for each dead letter that was left unchanged, by its id."""
 
 
 async def newest_letters(connection: Connection, most: int = _NEWEST) -> list[DeadLetter]:
-    """Newest first. Fewer than `most` if they are large."""
+    """Return the newest dead letters first: `most` of them, or fewer if they are large."""
     entries = await logs.sample(
         connection.broker, connection.keys.dead, most, newest_first=True, most_bytes=4 * MIB
     )
@@ -34,7 +36,10 @@ async def newest_letters(connection: Connection, most: int = _NEWEST) -> list[De
 async def matching(
     connection: Connection, agent: str | None, reason: str | None
 ) -> AsyncIterator[DeadLetter]:
-    """Oldest first, and none that is newer than this call: one that is retried may die again at once."""
+    """Yield the dead letters that match, oldest first.
+
+    Those added after the call are left out, because one that is retried may fail again at once.
+    """
     broker, stream = connection.broker, connection.keys.dead
     if last := await broker.last_entry(stream):
         async for entry in broker.entries(stream):
@@ -45,23 +50,23 @@ async def matching(
                 yield letter
 
 
-async def apply_to_each(action: Callable[[str], Awaitable[None]], ids: Iterable[str]) -> Tally:
-    """In order. A dead letter that is gone or cannot be read does not stop the others."""
-    tally, distinct = Tally(), list(dict.fromkeys(ids))
+async def apply_to_each(action: Callable[[str], Awaitable[None]], ids: Iterable[str]) -> BulkResult:
+    """Apply an action to each id in order. One that is gone or unreadable does not stop the others."""
+    result, distinct = BulkResult(), list(dict.fromkeys(ids))
 
     async def apply(letter_id: str) -> None:
         try:
             await action(letter_id)
         except (NotFound, InvalidMessage) as error:
-            tally.errors[letter_id] = str(error)
+            result.errors[letter_id] = str(error)
         else:
-            tally.done.append(letter_id)
+            result.done.append(letter_id)
 
     for start in range(0, len(distinct), _AT_ONCE):
         await asyncio.gather(*map(apply, distinct[start : start + _AT_ONCE]))
-    return tally
+    return result
 
 
 def as_data(letter: DeadLetter) -> dict[str, Any]:
-    """With its instance written `type/key`, as in every other result."""
+    """Return a dead letter as a dict, with its instance written `type/key` as in every other result."""
     return {each.name: getattr(letter, each.name) for each in fields(letter)} | {"agent": str(letter.agent)}
