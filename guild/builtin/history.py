@@ -1,4 +1,4 @@
-"""A user's history, and its bounds. No I/O."""
+"""A user's chat history, and the limits on its length, size and age. Nothing here does I/O."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -56,7 +56,7 @@ class History:
         return map(HistoryEntry.model_validate, orjson.loads(b"[" + self._json + b"]"))
 
     def after(self, fields: dict[str, object]) -> bytes:
-        """A JSON object of these fields, and then `history`."""
+        """Return a JSON object that has these fields followed by `history`."""
         return b"".join((plain_json(fields)[:-1], b',"history":[', self._json, b"]}"))
 
     def add(
@@ -69,7 +69,7 @@ class History:
         conversation_id: str,
         props: UserProxyAgentProps,
     ) -> None:
-        """An entry takes at most half the byte limit, so that one turn always fits."""
+        """Append an entry, cut to at most half the byte limit so that one turn always fits."""
         text, most = text_of(content), props.max_history_bytes // 2
         parts = [] if isinstance(content, str) or all(part.type == "text" for part in content) else content
         if _size_of(text, parts) > most:

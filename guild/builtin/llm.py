@@ -35,7 +35,7 @@ class Round(BaseModel):
 
 
 class _Answer:
-    """The words of every round, as the user has been shown them."""
+    """The text of all rounds so far, as the user has been shown it."""
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx

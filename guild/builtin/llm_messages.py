@@ -49,7 +49,7 @@ def tool_messages(text: str, calls: Sequence[ToolCall], results: Sequence[str]) 
 
 
 def _content(parts: list[Message]) -> Any:
-    """Plain text where that will do, since some servers take nothing else."""
+    """Return a message's content, as plain text if possible, since some servers accept nothing else."""
     if all(part["type"] == "text" for part in parts):
         return "\n\n".join(part["text"] for part in parts)
     return parts

@@ -1,4 +1,4 @@
-"""What a guild file says about an `LLMAgent`."""
+"""The properties of an `LLMAgent`, as a guild file gives them."""
 
 import re
 from importlib.util import find_spec

@@ -41,7 +41,7 @@ class Completion:
     completion_tokens: int | None = None
 
     def add(self, chunk: ChatCompletionChunk) -> str:
-        """Returns the new text."""
+        """Add one streamed chunk, and return the text that it brought."""
         if usage := chunk.usage:
             self.prompt_tokens, self.completion_tokens = usage.prompt_tokens, usage.completion_tokens
         if not chunk.choices:
@@ -68,7 +68,7 @@ class Completion:
 
 
 class ModelServer:
-    """One pool of connections, shared by a worker's instances, of which there is one per user."""
+    """A client of the model's server. A worker's instances, one per user, share its connections."""
 
     _shared: ClassVar[dict[object, "ModelServer"]] = {}
 
@@ -110,7 +110,7 @@ class ModelServer:
         may_call: bool,
         show: Callable[[str], Awaitable[None]],
     ) -> Completion:
-        """Cancelling this closes the connection, which is how a server learns to stop."""
+        """Ask the model for one answer. Cancelling this closes the connection, which stops the server."""
         request: dict[str, Any] = {"model": props.model, "messages": messages}
         if tools:
             request |= {"tools": tools} if may_call else {"tools": tools, "tool_choice": "none"}

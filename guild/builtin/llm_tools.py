@@ -61,7 +61,7 @@ class Tool:
         return _CHAT_SCHEMA if self.handler.type == "ChatRequest" else _unwrapped(self.handler.json_schema)
 
     def offer(self) -> dict[str, Any]:
-        """The tool as the model is told of it."""
+        """Return the description of the tool that is sent to the model."""
         schema = self.schema
         parameters = schema | {
             "properties": {name: field for name, field in schema["properties"].items() if name != "user_id"},
@@ -93,7 +93,7 @@ def read_reference(text: str) -> Reference:
 
 
 async def find_tools(references: Sequence[str], ctx: Context) -> dict[str, Tool]:
-    """By name. Raises `DefinitionError` or `UnknownAgent` if the guild does not have one of them."""
+    """Return the tools by name. Raises `DefinitionError` or `UnknownAgent` if the guild lacks one."""
     wanted = list(map(read_reference, references))
     # The cached directory will do, unless it lacks something.
     with suppress(DefinitionError, UnknownAgent):
@@ -125,7 +125,10 @@ def plan_call(id: str, name: str, arguments: str, tools: Mapping[str, Tool], use
 
 
 async def run_call(call: ToolCall, ctx: Context, timeout: float) -> str:
-    """The result for the model. Like a user, it learns a refusal's reason, but not an exception's text."""
+    """Run a tool call, and return its result for the model.
+
+    Like a user, the model learns a refusal's reason, but not an exception's text.
+    """
     if call.problem:
         return f"Error: {call.problem}"
     try:
@@ -172,7 +175,7 @@ def _tools(wanted: Sequence[Reference], directory: Directory) -> Iterator[Tool]:
 
 
 def _unwrapped(schema: dict[str, Any]) -> dict[str, Any]:
-    """The schema of a recursive class is only a reference, where servers want an object."""
+    """Inline the top-level reference of a recursive class's schema, because servers expect an object."""
     if "$ref" not in schema:
         return schema
     return {**schema["$defs"][schema["$ref"].rpartition("/")[2]], "$defs": schema["$defs"]}

@@ -174,7 +174,7 @@ class UserProxyAgent(Agent):
             await self._record(response, turn.asked.conversation_id, ctx)
 
     async def _fail(self, turn: Turn, failure: Failure, ctx: Context) -> None:
-        """The user learns a refusal's reason. Of any other error, they get only the reference to it."""
+        """End a turn with an alert. It gives a refusal's reason, but only a reference for any other error."""
         reference = turn.asked.conversation_id
         match failure.kind:
             case "refused" | "busy":
@@ -217,7 +217,7 @@ class UserProxyAgent(Agent):
 
 
 def _as_response(answer: str | UserChatResponse | RawMessage) -> UserChatResponse:
-    """Content parts stay parts. Any other model is shown as JSON."""
+    """Turn an agent's answer into a response. Content parts are kept, and any other model becomes JSON."""
     if isinstance(answer, UserChatResponse):
         return answer
     if isinstance(answer, str):

@@ -1,4 +1,4 @@
-"""Lists the commands. Each is a plain function in the module of its group."""
+"""Builds the `guild` command from the functions in `guild.cli.commands`."""
 
 import sys
 

@@ -13,6 +13,6 @@ def connection_of(guild: "Guild") -> "Connection":
 
 
 def worker_of(guild: "Guild") -> "Worker":
-    """Of a guild that `Guild.run` has opened."""
+    """Return the worker of a guild that `Guild.run` has opened."""
     assert guild._worker
     return guild._worker

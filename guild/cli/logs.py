@@ -16,7 +16,10 @@ _PASSWORD = re.compile(r"(://[^\s/:@]*:)[^\s/]*(?=@)|(password=)[^\s&\"']+")
 
 
 class _Stderr(logging.Handler):
-    """Looks `sys.stderr` up for each line, because the chat's prompt replaces it for a while."""
+    """A log handler that looks up `sys.stderr` for each line.
+
+    The chat's prompt replaces that stream for a while.
+    """
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -27,13 +30,13 @@ class _Stderr(logging.Handler):
 
 
 def choose_level(level: str | None) -> None:
-    """Kept in the environment, so that it reaches child processes too."""
+    """Set the log level. It is kept in the environment, so that it reaches child processes too."""
     if level:
         os.environ[_LEVEL] = level
 
 
 def configure(default_level: str = "warning") -> None:
-    """Call this before a guild starts: a logger that was made earlier does not follow it."""
+    """Set up logging. Call this before a guild starts, because earlier loggers are not affected."""
     import structlog
 
     level = (os.environ.get(_LEVEL) or default_level).upper()

@@ -1,4 +1,4 @@
-"""Connects to a guild in order to look at it or mend it."""
+"""Connects to a guild for the commands that inspect or repair it."""
 
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, TypeVar
@@ -18,9 +18,10 @@ def as_operator(
     *,
     declare_if_new: bool = True,
 ) -> T:
-    """Like `loop.as_client`, but a file that is ahead of the live guild adds no agents to it.
+    """Run one call like `loop.as_client`, but without adding the file's agents to a live guild.
 
-    Only a guild of which Redis has no agents at all gets the file's, unless `declare_if_new` is off.
+    The file may be newer than what is deployed. Its agents are declared only if Redis has none at all for
+    this guild, and `declare_if_new` is on.
     """
     from guild.api.guild import Guild
     from guild.client.locator import read_source

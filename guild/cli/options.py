@@ -6,7 +6,7 @@ import typer
 
 
 def as_typed(text: str) -> str:
-    """Reads as UTF-8 the bytes that the locale's encoding could not."""
+    """Return the text as it was typed, reading as UTF-8 any bytes that the locale could not decode."""
     return text.encode(errors="surrogateescape").decode(errors="replace")
 
 

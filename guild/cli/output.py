@@ -54,7 +54,7 @@ def show_json(data: Any, *, indent: int | None = 2) -> None:
 
 
 def survive_any_locale() -> None:
-    """Spell out what the locale's encoding lacks, and do not fail on it."""
+    """Make the output streams escape characters that the locale's encoding lacks, instead of failing."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -18,9 +18,9 @@ _WATCHED = (".py", ".yaml", ".yml")
 async def valid_changes(
     spec: "GuildSpec", validate: Sequence[str], log: "FilteringBoundLogger"
 ) -> AsyncGenerator[None]:
-    """Yields after each change that the command `validate` accepts.
+    """Yield after each change to the files that `guild validate` accepts.
 
-    That takes a process of its own, because this one has imported the agents' old code.
+    The check runs in a process of its own, because this one has imported the agents' old code.
     """
     from watchfiles import Change, DefaultFilter, awatch
 

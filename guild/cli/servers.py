@@ -16,7 +16,7 @@ MEMORY = "memory://"
 async def holding_server(
     guild: "GuildSpec | str", url: str | None, *, memory_will_do: bool
 ) -> AsyncIterator[str | None]:
-    """Yields the URL to use: `url`, or `MEMORY`. A private server stays up for the whole block."""
+    """Yield the URL to use, which is `url` or `MEMORY`. A private server stays up for the whole block."""
     from guild.client.locator import Locator
     from guild.streams.private import NoServer
 

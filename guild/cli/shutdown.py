@@ -1,4 +1,4 @@
-"""How a command that serves comes to an end: one signal drains it, and a second stops it at once."""
+"""Shuts down a long-running command. The first signal drains it, and a second stops it at once."""
 
 import os
 import signal
@@ -25,7 +25,10 @@ def time_to_drain(settings: "Settings") -> float:
 
 @contextmanager
 def lifeline() -> Iterator[int]:
-    """The descriptor for a supervisor to hand to its children, and to name in `LIFELINE`."""
+    """Yield the file descriptor by which children notice that their supervisor has died.
+
+    The supervisor passes it to each child, and names it in the variable `LIFELINE`.
+    """
     reading, writing = os.pipe()
     try:
         yield reading
@@ -35,7 +38,7 @@ def lifeline() -> Iterator[int]:
 
 
 def follow_supervisor() -> None:
-    """If a supervisor started this process, take its death for a SIGTERM."""
+    """If a supervisor started this process, treat the supervisor's death as a SIGTERM."""
     if not (written := os.environ.pop(LIFELINE, None)):
         return
     os.set_inheritable(reading := int(written), False)
@@ -81,7 +84,7 @@ async def serve_until_signalled(work: Callable[[], Coroutine[Any, Any, None]], *
 
 
 def _exit_after(seconds: float, code: int) -> None:
-    """A blocked loop, or a thread that an agent left running, must not keep the process."""
+    """End the process after a delay, even if the loop is blocked or an agent has left a thread running."""
     timer = threading.Timer(seconds, os._exit, [code])
     timer.daemon = True
     timer.start()

@@ -212,7 +212,10 @@ class Blueprint:
                 self.answers.setdefault(name, set()).update(map(wire_name, answers))
 
     def _check_dialogue(self, dialogue: BoundDialogue) -> None:
-        """It must be able to play one side: every move of the other needs a handler, but for the last."""
+        """Check that the agent can play one side of the dialogue.
+
+        It needs a handler for each move of the other side, except for moves that end the session.
+        """
         gaps = [
             dict.fromkeys(
                 edge.name

@@ -1,4 +1,4 @@
-"""Values to JSON and back, with the promise that what is written can be read."""
+"""Converts values to JSON and back, and refuses to write a value that could not be read again."""
 
 import dataclasses
 import math

@@ -1,4 +1,7 @@
-"""What a handler can know and do. The runtime supplies the implementation."""
+"""The interface through which a handler learns about its message and acts on the guild.
+
+`guild.handling` implements it.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable

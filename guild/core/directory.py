@@ -1,4 +1,7 @@
-"""Who is in a guild, and where a message goes. `AgentInfo` is part of the storage format."""
+"""The directory of a guild's agents, and the rules that find a message's recipients in it.
+
+`AgentInfo` is part of the storage format.
+"""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -152,7 +155,7 @@ def subscribers(
 def speakers(
     directory: Directory, protocol: Protocol | str, user: str | None, besides: str | None = None
 ) -> tuple[list[AgentId], list[str]]:
-    """Who speaks a protocol, and which agents speak another digest under its name."""
+    """Return the instances that speak a protocol, and the agents that have another digest for its name."""
     digest, name = (protocol, protocol) if isinstance(protocol, str) else (protocol.digest, protocol.name)
     by_name = isinstance(protocol, DialogueProtocol)  # A move finds its handler by the name.
     spoken = [(agent, each) for agent in directory if agent.id != besides for each in agent.protocols]

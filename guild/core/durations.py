@@ -1,4 +1,4 @@
-"""Durations, as people write them."""
+"""Parses durations, such as `500ms` or `7d`."""
 
 import math
 import re

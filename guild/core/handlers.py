@@ -16,7 +16,7 @@ BusyPolicy = Literal["queue", "reject", "supersede"]
 
 @dataclass(frozen=True, slots=True)
 class Mark:
-    """What one decorator says about a method."""
+    """The options that one handler decorator records on a method."""
 
     events: bool = False
     requests: bool = False

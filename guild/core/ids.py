@@ -46,7 +46,7 @@ def check_user_id(user_id: str) -> str:
 
 @total_ordering
 class _Written:
-    """Equal to its full written form too, so that text works as a key wherever an id does."""
+    """The base of ids that also equal their written form, so that text works as a key wherever an id does."""
 
     __slots__ = ()
 
@@ -119,7 +119,7 @@ def shortest_form(value: Any) -> Any:
 
 
 def partition_of(key: str, partitions: int) -> int:
-    """Part of the storage format: stored inboxes and state depend on this hash."""
+    """Return a key's partition. Stored inboxes and state depend on this hash, so it must not change."""
     return crc32(key.encode()) % partitions
 
 

@@ -1,4 +1,4 @@
-"""Where Guild's log lines go. It configures nothing itself."""
+"""Provides Guild's loggers. It leaves the configuration of logging to the application."""
 
 import logging
 from typing import TYPE_CHECKING, Any, cast

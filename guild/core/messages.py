@@ -83,7 +83,10 @@ def introduce(cls: type) -> None:
 
 
 def class_named(name: str) -> type | None:
-    """For a handler that takes any type: the class that this process last sent or declared by that name."""
+    """Return the class that this process last sent or declared under a wire name.
+
+    It is used for handlers that take any type, and so name no class of their own.
+    """
     return _introduced.get(name)
 
 

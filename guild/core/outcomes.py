@@ -1,4 +1,4 @@
-"""How sends and requests end."""
+"""The results of sends and requests: receipts, failures, gathered answers and streamed pieces."""
 
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Self, TypeVar

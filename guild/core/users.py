@@ -1,4 +1,4 @@
-"""What users and agents say to each other."""
+"""The messages that users and agents exchange, and the properties of the proxy between them."""
 
 from dataclasses import dataclass
 from datetime import datetime

@@ -1,4 +1,4 @@
-"""The gateway's way to its guild, which finds out quickly that Redis is away."""
+"""The gateway's connection to its guild, which finds out quickly when Redis is unreachable."""
 
 import asyncio
 from contextlib import AsyncExitStack
@@ -11,7 +11,7 @@ from guild.gateway.problems import unavailable
 
 
 class Access:
-    """Opens the guild at first use, because a mounted app gets no lifespan events."""
+    """Holds the guild, and opens it at first use, because a mounted app gets no lifespan events."""
 
     def __init__(self, guild: Guild, *, owned: bool, timeout: float) -> None:
         """A guild that is not `owned` is opened and closed by the host application."""

@@ -1,4 +1,4 @@
-"""Who is calling, and what they may do. Every route and socket reaches the guild through a `Caller`."""
+"""Identifies and admits callers. Every route and socket reaches the guild through a `Caller`."""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ from guild.gateway.schemas import Accepted, Chat, Reply
 
 @dataclass(slots=True)
 class Gateway:
-    """All that one app holds. Nothing in it has to survive the process."""
+    """The state of one gateway app. Nothing in it has to survive the process."""
 
     access: Access
     sign_in: SignIn
@@ -30,7 +30,7 @@ class Gateway:
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def admit(self, identity: Identity) -> "Caller":
-        """Let one request or frame in."""
+        """Admit one request or frame, after checking the user's rate and that Redis answers."""
         self.rates.take(identity.user_id, monotonic())
         directory = await self.access.reach()
         try:
@@ -41,6 +41,8 @@ class Gateway:
 
 @dataclass(frozen=True, slots=True)
 class Caller:
+    """A signed-in user whose request has been admitted, with the directory as it was at that moment."""
+
     gateway: Gateway
     identity: Identity
     user: User
@@ -56,7 +58,11 @@ class Caller:
         return Reply.of(await self.user.ask(chat.message(), idempotency_key=idempotency_key))
 
     async def _check_queue(self) -> None:
-        """Counted by the proxy, so it holds across gateways, but lags by what the proxy has yet to read."""
+        """Refuse a turn if the user has too many queued.
+
+        The proxy keeps the count, so the limit holds across gateways, but misses messages that the proxy has
+        yet to read.
+        """
         most = self.gateway.limits.max_queued_turns
         if len(await self.user.turns()) > most:
             detail = f"Too many of your messages are waiting: the limit is {most}. Wait, or cancel them."

@@ -1,4 +1,4 @@
-"""One user's events on their way to one client, whichever transport carries them.
+"""Carries one user's events to one client, over either server-sent events or a WebSocket.
 
 Redis is the only buffer: the next page of events is read once the client has taken the last one.
 """
@@ -53,7 +53,7 @@ class Feed:
 
 @asynccontextmanager
 async def open_feed(caller: Caller, after: str | None) -> AsyncIterator[Feed]:
-    """Whatever this raises comes before the first byte, so it can still be an HTTP status."""
+    """Open a user's feed. Errors are raised before the first byte, so they can still be an HTTP status."""
     user = caller.user
     with caller.gateway.sockets.hold(user.id):
         async with aclosing(user.events(after or None)) as events:
@@ -67,7 +67,10 @@ def error_frame(problem: Problem) -> Frame:
 
 
 async def deliver(sending: Awaitable[None], caller: Caller) -> None:
-    """The server holds a send back while the client's buffers are full."""
+    """Wait for a send, and raise `ClientGone` if the client has left or is too slow.
+
+    The server holds a send back while the client's buffers are full.
+    """
     try:
         async with asyncio.timeout(caller.gateway.limits.slow_client_timeout):
             await sending

@@ -1,4 +1,4 @@
-"""What every request passes first: where it comes from, and how big it is."""
+"""The middleware that checks where each request comes from, and how big it is."""
 
 from collections.abc import Collection
 from ipaddress import ip_address
@@ -22,7 +22,10 @@ _RESPONSE_HEADERS = {
 
 
 def is_loopback(host: str) -> bool:
-    """By its spelling alone. A name that resolves to loopback may be anybody's."""
+    """Tell from its spelling alone whether a host is loopback.
+
+    Names are not resolved, because anybody can point a name at a loopback address.
+    """
     try:
         return ip_address(host).is_loopback
     except ValueError:
@@ -82,7 +85,11 @@ class Guard:
 
 
 def _check_local(scope: Scope, headers: Headers) -> None:
-    """A mounted gateway does not choose its address, and a reverse proxy makes everybody look local."""
+    """Refuse a request that does not come directly from this machine.
+
+    Each request is checked, because a mounted gateway does not choose its address, and a reverse proxy makes
+    every client look local.
+    """
     host = headers.get("host", "")
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     peer = scope.get("client")

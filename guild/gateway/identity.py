@@ -104,7 +104,7 @@ class HostSignIn:
 
 @dataclass(frozen=True, slots=True)
 class DevelopmentSignIn:
-    """Believes anybody, so `Guard` lets only this machine in."""
+    """Accepts any user name without proof, which is why `Guard` then admits only this machine."""
 
     kind: SignInKind = "development"
 

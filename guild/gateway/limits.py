@@ -1,4 +1,4 @@
-"""What one user may take from one gateway. No I/O."""
+"""The limits on each user's requests and sockets at one gateway. Nothing here does I/O."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -35,7 +35,10 @@ class Limits(BaseModel):
 
 
 class Rates:
-    """A token bucket per user, kept as the time at which it is full again. Full ones are not kept."""
+    """Limits each user's request rate with a token bucket.
+
+    A bucket is stored as the time at which it will be full again, so full buckets need no memory.
+    """
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits

@@ -1,4 +1,4 @@
-"""The whole guild's figures, for Prometheus."""
+"""The route that serves the whole guild's metrics to Prometheus."""
 
 from fastapi import APIRouter, Depends
 from fastapi.responses import Response

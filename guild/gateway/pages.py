@@ -1,4 +1,4 @@
-"""What needs no sign-in: the chat page and the probes."""
+"""The routes that need no sign-in: the chat page and the health probes."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""How errors look from outside: one shape, over HTTP and on a socket."""
+"""Turns errors into the one JSON form that clients get, over HTTP and on a socket."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ class Problem(BaseModel):
 
 
 class Rejected(errors.GuildError):
-    """The gateway itself turns a request away."""
+    """Raised when the gateway itself refuses a request."""
 
     def __init__(self, status: int, code: str, detail: str, *, retry_after: float | None = None) -> None:
         super().__init__(detail)

@@ -1,4 +1,4 @@
-"""The JSON that the gateway takes and gives."""
+"""The JSON bodies and frames that the gateway accepts and returns."""
 
 from typing import Annotated, Any, Literal, Self
 

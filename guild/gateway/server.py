@@ -22,7 +22,7 @@ GRACE = 5
 
 
 class Server(uvicorn.Server):
-    """Listens from the moment it is made. Signals are its owner's business."""
+    """A gateway's HTTP server. It listens as soon as it is made, and leaves signals to its owner."""
 
     def __init__(self, app: FastAPI, host: str, port: int) -> None:
         self._gateway: Gateway = app.state.gateway
@@ -52,7 +52,10 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     async def serve_until_cancelled(self) -> None:
-        """A guild that cannot be found is an error. One whose Redis is away may yet come back."""
+        """Serve requests until this task is cancelled.
+
+        A guild that cannot be found is an error. An unreachable Redis is not, because it may come back.
+        """
         with self._socket:
             try:
                 await self._gateway.access.open()
@@ -74,7 +77,7 @@ class Server(uvicorn.Server):
 
 
 def allow_many_sockets() -> None:
-    """The usual soft limit of 1,024 open files is below what one gateway can serve."""
+    """Raise the limit on open files, since the usual 1,024 is below what one gateway can serve."""
     if sys.platform != "win32":
         import resource
 

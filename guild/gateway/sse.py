@@ -1,4 +1,4 @@
-"""A feed as server-sent events."""
+"""Sends a user's feed as server-sent events."""
 
 import asyncio
 from contextlib import suppress
@@ -13,7 +13,7 @@ from guild.gateway.schemas import Frame
 
 
 class EventStream(StreamingResponse):
-    """Starlette's own would wait for ever on a client that has stopped reading."""
+    """A streaming response that drops a client that has stopped reading. Starlette's would wait for ever."""
 
     media_type = "text/event-stream"
 
@@ -55,7 +55,7 @@ class EventStream(StreamingResponse):
 
 
 def _encode(frame: Frame) -> bytes:
-    """Events have no name, so that `onmessage` gets them all."""
+    """Encode a frame as an event. Events have no name, so that `onmessage` gets them all."""
     data = b"data: %s\n\n" % to_json(frame)
     if "cursor" in frame:
         return b"id: %s\n%s" % (frame["cursor"].encode(), data)

@@ -1,4 +1,4 @@
-"""A feed on a WebSocket, with the user's commands coming the other way."""
+"""Sends a user's feed over a WebSocket, and carries out the commands that come back."""
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from pydantic import ValidationError
@@ -19,8 +19,8 @@ router = APIRouter()
 async def serve_socket(socket: WebSocket, caller: ThisCaller, after: str | None = None) -> None:
     async with open_feed(caller, socket.headers.get("last-event-id") or after) as feed:
         await socket.accept(_SUBPROTOCOL if _SUBPROTOCOL in socket.scope.get("subprotocols", ()) else None)
-        line = _Connection(socket, caller)
-        await until_one_ends(line.speak(feed), line.listen())
+        connection = _Connection(socket, caller)
+        await until_one_ends(connection.send_events(feed), connection.run_commands())
 
 
 class _Connection:
@@ -28,12 +28,12 @@ class _Connection:
         self._socket = socket
         self._caller = caller
 
-    async def speak(self, feed: Feed) -> None:
+    async def send_events(self, feed: Feed) -> None:
         problem = await feed.write_frames(self._write)
         await self._send({"type": "websocket.close", "code": 4000 + problem.status, "reason": problem.code})
 
-    async def listen(self) -> None:
-        """One command at a time, so they keep their order, and a flood waits in the client's buffers."""
+    async def run_commands(self) -> None:
+        """Carry out commands one at a time, so they keep their order and a flood waits at the client."""
         while (received := await self._socket.receive())["type"] == "websocket.receive":
             await self._write(
                 await self._answer(received.get("bytes") or (received.get("text") or "").encode())

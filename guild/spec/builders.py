@@ -1,4 +1,4 @@
-"""Specs, written in Python."""
+"""Builders, which make specs in Python instead of from a file."""
 
 import os
 import re
@@ -14,14 +14,14 @@ from guild.core.settings import Settings
 from guild.spec.agents import bind
 from guild.spec.checks import check_spec
 from guild.spec.files import GuildFile
-from guild.spec.models import AgentSpec, GuildSpec, Route, held, set_source
+from guild.spec.models import AgentSpec, GuildSpec, Route, live_objects, set_source
 from guild.spec.problems import SpecError, explain, refuse
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
 class _Builder:
-    """Setters take anything and return the builder. `build_spec` checks it all."""
+    """The base of both builders. Setters check nothing and return the builder, and `build_spec` checks."""
 
     def __init__(self, **fields: Any) -> None:
         self._fields = fields
@@ -78,9 +78,12 @@ class AgentBuilder(_Builder):
         return self._set(user_facing=user_facing)
 
     def build_spec(self) -> AgentSpec:
-        """Raises `SpecError`. A dotted name is imported later, by the guild, which knows where to look."""
+        """Return the spec, or raise `SpecError`.
+
+        A dotted name is imported later, by the guild, which knows where to look.
+        """
         spec = self._build(AgentSpec)
-        if held(spec).cls is not None:
+        if live_objects(spec).cls is not None:
             refuse(bind(spec, None, (spec.id,)))
         return spec
 
@@ -94,7 +97,10 @@ class GuildBuilder(_Builder):
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
-        """Raises `SpecError`. The file may name agents that are added before `build_spec`."""
+        """Start from a guild file, or raise `SpecError`.
+
+        The file may name agents that are added before `build_spec`.
+        """
         file = GuildFile(path)
         builder = cls(file.spec.id)._set(**dict(file.spec))
         builder._file = file
@@ -104,7 +110,7 @@ class GuildBuilder(_Builder):
         return self._set(revision=revision)
 
     def add_import_path(self, folder: str | os.PathLike[str]) -> Self:
-        """Relative to the guild file if there is one, else to the working folder."""
+        """Add a folder of agents' modules, relative to the guild file or else to the working folder."""
         if self._file and not self._fields["import_paths"]:
             self._add("import_paths", ".")
         return self._add("import_paths", os.fspath(folder))
@@ -121,7 +127,10 @@ class GuildBuilder(_Builder):
         return self._add("routes", route)
 
     def build_spec(self, *, import_classes: bool = True) -> GuildSpec:
-        """Raises `SpecError`. Without `import_classes`, the checks that need the agents' code are skipped."""
+        """Return the spec, or raise `SpecError`.
+
+        Without `import_classes`, the checks that need the agents' code are skipped.
+        """
         spec = self._build(GuildSpec)
         # Copies, because a spec holds on to its class, and another guild may mean another by that name.
         spec = spec.model_copy(update={"agents": tuple(agent.model_copy() for agent in spec.agents)})

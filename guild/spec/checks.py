@@ -8,7 +8,7 @@ from guild.core.errors import DefinitionError, InvalidValue, did_you_mean
 from guild.core.ids import check_length
 from guild.core.users import UserProxyAgentProps
 from guild.spec.agents import bind, find_blueprint, import_folders
-from guild.spec.models import GuildSpec, held
+from guild.spec.models import GuildSpec, live_objects
 from guild.spec.problems import Finding, KeyPath, refuse, without_mistakes
 from guild.spec.routes import Condition
 
@@ -75,7 +75,7 @@ def _check_classes(spec: GuildSpec) -> Iterator[Finding]:
         at = (*at, "properties")
         try:
             valid = without_mistakes(agent.properties, found, at)
-            props = held(agent).props if not found else blueprint.props_class.model_validate(valid)
+            props = live_objects(agent).props if not found else blueprint.props_class.model_validate(valid)
         except Exception:  # Too little of the properties is valid to say more about them.
             continue
         assert props is not None

@@ -33,7 +33,7 @@ class Arrow:
 
 @dataclass(slots=True)
 class Drawing:
-    """Labels are raw text: whatever shows them must escape them."""
+    """A graph of boxes and arrows. Labels are raw text, so whatever shows them must escape them."""
 
     boxes: dict[str, Box] = field(default_factory=dict)
     arrows: list[Arrow] = field(default_factory=list)
@@ -48,7 +48,7 @@ class Drawing:
 
 
 def draw_guild(agents: Iterable[AgentInfo], routes: Iterable[Route]) -> Drawing:
-    """What is declared. Whom a handler sends or publishes to by name is known only to its code."""
+    """Draw what a guild declares. Sends to a named recipient are left out, since only the code has them."""
     drawing, agents = Drawing(), sorted(agents, key=lambda agent: agent.id)
     for agent in agents:
         drawing.box("agent", agent.id, description=agent.description)

@@ -32,7 +32,10 @@ _STAND_INS: dict[type[BaseModel], dict[str, str]] = {
 
 
 def load_spec(path: str | os.PathLike[str], *, import_classes: bool = True) -> GuildSpec:
-    """Raises `SpecError`. Without `import_classes`, the checks that need the agents' code are skipped."""
+    """Load a guild file, or raise `SpecError`.
+
+    Without `import_classes`, the checks that need the agents' code are skipped.
+    """
     file = GuildFile(path, import_classes=import_classes)
     file.check(file.spec, import_classes=import_classes)
     return file.spec
@@ -94,7 +97,7 @@ class GuildFile:
         return agent
 
     def _salvage(self, model: type[ModelT], data: Any, at: KeyPath) -> ModelT:
-        """The model made of what is valid in the data. What is not becomes findings."""
+        """Build the model from the valid parts of the data, and record the rest as findings."""
         try:
             return model.model_validate(data, by_name=False, by_alias=True)
         except ValidationError as error:

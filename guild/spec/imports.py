@@ -128,7 +128,7 @@ def _reinstate(name: str, home: Path) -> None:
 
 
 def _home(family: _Family) -> Path | None:
-    """The folder that these modules were imported from."""
+    """Return the folder that these modules were imported from."""
     for name, module in family.items():
         if file := getattr(module, "__file__", None):
             depth = name.count(".") + (Path(file).stem == "__init__")

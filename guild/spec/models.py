@@ -106,8 +106,8 @@ class Route(_Spec):
 
 
 @dataclass(frozen=True, slots=True)
-class Held:
-    """The live objects behind a spec's `class_name` and `properties`, where they are known."""
+class LiveObjects:
+    """The class and the props model that a spec's `class_name` and `properties` stand for, if known."""
 
     cls: type | None = None
     props: BaseAgentProps | None = None
@@ -138,26 +138,26 @@ class AgentSpec(_Spec):
     """Whether users may name it as their target."""
 
     # With the fields that they stand for, so that a copy with other values does not inherit them.
-    _held: tuple[str, dict[str, Any], Held] = PrivateAttr(("", {}, Held()))
+    _live_objects: tuple[str, dict[str, Any], LiveObjects] = PrivateAttr(("", {}, LiveObjects()))
 
     @model_validator(mode="wrap")
     @classmethod
     def _take_objects(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         if not isinstance(data, Mapping):
             return validate(data)
-        data, objects = dict(data), Held()
+        data, objects = dict(data), LiveObjects()
         if isinstance(given := data.get("class_name"), type):
-            data["class_name"], objects = dotted_name(given), Held(given)
+            data["class_name"], objects = dotted_name(given), LiveObjects(given)
         if isinstance(given := data.get("properties"), BaseAgentProps):
             data["properties"] = given.model_dump(exclude_unset=True, by_alias=True)
             objects = replace(objects, props=given)
         agent = validate(_named(data))
-        hold(agent, objects)
+        set_live_objects(agent, objects)
         return agent
 
     @field_serializer("properties", when_used="json")
     def _hide_secrets(self, properties: dict[str, Any]) -> dict[str, Any]:
-        if (props := held(self).props) is None:
+        if (props := live_objects(self).props) is None:
             return properties
         return props.model_dump(mode="json", exclude_unset=True, by_alias=True)
 
@@ -165,7 +165,7 @@ class AgentSpec(_Spec):
         if not isinstance(other, AgentSpec):
             return NotImplemented
         # As models, "30s" equals 30 and a default equals its absence.
-        mine, theirs = held(self).props, held(other).props
+        mine, theirs = live_objects(self).props, live_objects(other).props
         same = self.properties == other.properties or (mine is not None and mine == theirs)
         return same and dict(self, properties=None) == dict(other, properties=None)
 
@@ -211,16 +211,16 @@ def _named(data: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**data, "name": data["id"]} if unnamed else data
 
 
-def held(agent: AgentSpec) -> Held:
-    class_name, properties, objects = agent._held
-    return Held(
+def live_objects(agent: AgentSpec) -> LiveObjects:
+    class_name, properties, objects = agent._live_objects
+    return LiveObjects(
         objects.cls if class_name == agent.class_name else None,
         objects.props if properties == agent.properties else None,
     )
 
 
-def hold(agent: AgentSpec, objects: Held) -> None:
-    agent._held = (agent.class_name, dict(agent.properties), objects)
+def set_live_objects(agent: AgentSpec, objects: LiveObjects) -> None:
+    agent._live_objects = (agent.class_name, dict(agent.properties), objects)
 
 
 def set_source(spec: GuildSpec, source: Path | None) -> None:

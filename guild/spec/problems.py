@@ -1,4 +1,4 @@
-"""What is wrong with a spec, and where."""
+"""Describes the mistakes in a spec, each with the place where it was made."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass

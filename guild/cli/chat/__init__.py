@@ -1,1 +1,1 @@
-"""What `guild chat` is made of. Only the commands' own functions import it."""
+"""The parts of `guild chat`. They are imported only when a command runs, which keeps `--help` fast."""

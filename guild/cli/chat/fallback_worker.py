@@ -1,4 +1,4 @@
-"""Makes sure that somebody is there to answer."""
+"""Runs a worker inside the chat's own process when the guild has none, so that turns get an answer."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -16,7 +16,7 @@ _IDLE_TIMEOUT = 2.0
 
 @asynccontextmanager
 async def guild_with_worker(source: str, url: str | None) -> AsyncIterator[Guild]:
-    """A client of the guild. If it is found without a worker, this process runs its file from then on."""
+    """Yield a client of the guild. Once the guild has no live worker, this process runs its file."""
     spec = read_source(source, hosting=False)
     has_file = not isinstance(spec, str)
     async with AsyncExitStack() as exits:
@@ -54,7 +54,7 @@ async def guild_with_worker(source: str, url: str | None) -> AsyncIterator[Guild
 
 
 async def settle(guild: Guild) -> None:
-    """Give what the last turn set off a moment to finish."""
+    """Wait briefly for the work that the last turn started, before this process's worker stops."""
     with suppress(AskTimeout):
         await guild.wait_idle(_IDLE_TIMEOUT)
 

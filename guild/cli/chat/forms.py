@@ -22,7 +22,10 @@ class _Field:
 
 
 class Form:
-    """A model is filled in field by field, or at once as a line of JSON. Anything else takes one line."""
+    """Collects the answer to one question.
+
+    A model is filled in field by field, or at once as a line of JSON. Any other answer takes one line.
+    """
 
     def __init__(self, schema: Schema) -> None:
         top = _resolved(schema, schema)
@@ -41,7 +44,10 @@ class Form:
         return f"{field.name or 'answer'}{f' ({notes})' if notes else ''}"
 
     def fill(self, line: str) -> bool:
-        """Whether `answer` is now complete. A line that does not fit raises, and changes nothing."""
+        """Take one typed line, and return whether `answer` is now complete.
+
+        A line that does not fit raises an error and changes nothing.
+        """
         field, line = self._fields[self._position], line.strip()
         if field.name is None:
             self.answer = _read(line, field.schema)
@@ -60,7 +66,7 @@ class Form:
 
 
 def _resolved(schema: Schema, root: Schema) -> Schema:
-    """With its reference followed, and `X | None` read as `X`."""
+    """Return the schema with its reference followed, and with `X | None` read as `X`."""
     options = [each for each in schema.get("anyOf", ()) if each.get("type") != "null"]
     if len(options) == 1:
         schema = options[0]

@@ -1,4 +1,4 @@
-"""Where the user's lines come from: a prompt on a terminal, or a pipe."""
+"""Reads the user's lines, from a prompt on a terminal or from a pipe."""
 
 import asyncio
 import sys
@@ -15,10 +15,10 @@ class LineReader(Protocol):
     interactive: bool
 
     async def read(self, prompt: Callable[[], str]) -> str | None:
-        """The next line, or None at the end of the input. Cancelling this loses no whole line."""
+        """Return the next line, or None at the end of the input. Cancelling this loses no whole line."""
 
     def refresh(self) -> None:
-        """The prompt may have changed."""
+        """Draw the prompt again, because its text may have changed."""
 
 
 def open_line_reader(on_interrupt: Callable[[], None]) -> LineReader:

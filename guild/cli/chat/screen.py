@@ -9,7 +9,7 @@ _ALERT_STYLES = {AlertLevel.INFO: "cyan", AlertLevel.WARNING: "yellow", AlertLev
 
 
 def words_for(content: str | list[ContentPart]) -> str:
-    """The text, with a line for each image and file."""
+    """Return the text of some content, with one line for each image and file."""
     return content if isinstance(content, str) else "\n".join(map(_words_for_part, content))
 
 
@@ -36,7 +36,7 @@ class Screen:
             self.note("(starting again)")
 
     def answer(self, text: str) -> None:
-        """What was streamed of it is not shown twice."""
+        """Show an answer, leaving out the part that has already been streamed."""
         if self._streamed and text.startswith(self._streamed.rstrip()):
             self.piece(text[len(self._streamed) :])
             self._end_pieces()

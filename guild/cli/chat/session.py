@@ -46,7 +46,7 @@ class Chat:
         self._seen: set[str] = set()
 
     async def run(self) -> int:
-        """Returns the exit code. A turn that ends in an alert is no failure of the chat."""
+        """Run the chat and return its exit code. A turn that ends in an alert does not count as a failure."""
         if self._input.interactive:
             self._screen.note(
                 f"You are {self._user.id} in {self._guild.id}. Ctrl-C cancels a turn, and Ctrl-D leaves."
@@ -68,7 +68,7 @@ class Chat:
         return 0
 
     async def _converse(self) -> bool:
-        """Until the input ends (True), or a Ctrl-C finds nothing to cancel (False)."""
+        """Take turns until the input ends (True), or until a Ctrl-C finds nothing to cancel (False)."""
         event: asyncio.Future[UserEvent] = asyncio.ensure_future(anext(self._events))
         interrupt = asyncio.create_task(self._interrupted.wait())
         line: asyncio.Task[str | None] | None = None

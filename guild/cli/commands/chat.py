@@ -60,7 +60,7 @@ def say(
 
 
 async def _outcome(user: "User", text: str, target: str | None) -> "UserEvent":
-    """The event that ends the turn, or the question with which it stops."""
+    """Wait for the event that ends the turn, or for the question at which the turn stops."""
     import asyncio
 
     events = user.events()

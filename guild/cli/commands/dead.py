@@ -28,7 +28,7 @@ _Reason = Annotated[
 
 
 class _ListsByDefault(TyperGroup):
-    """`guild dead GUILD` lists, and the action may come before or after the guild."""
+    """A command group that lists when no action is named, and takes the action before or after the guild."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if args and args[0] not in (*self.commands, *ctx.help_option_names):

@@ -14,7 +14,10 @@ from guild.core.extras import install_hint
 
 
 def _limit(name: str, metavar: str, text: str) -> Any:
-    """Each has a variable too, which reaches the gateway that `guild run` starts."""
+    """Make the option for one of the gateway's limits.
+
+    Each also has an environment variable, so that it can be set for the gateway that `guild run` starts.
+    """
     return typer.Option(
         envvar=f"GUILD_GATEWAY_{name.upper()}", metavar=metavar, help=text, rich_help_panel="Limits"
     )

@@ -26,7 +26,7 @@ def init(
 
 
 def write_project(folder: Path) -> list[str]:
-    """Returns the names of the files."""
+    """Write the template project into the folder, and return the names of its files."""
     try:
         guild_id = re.sub(r"[^A-Za-z0-9_]+", "-", folder.resolve().name)[:60].strip("-") or "guild"
         project = _project(guild_id)

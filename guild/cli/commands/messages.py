@@ -119,7 +119,10 @@ def _message(name: str, fields: str) -> "RawMessage":
 
 
 async def _point_out_trouble(guild: "Guild", instance: str, name: str) -> None:
-    """These are no errors: a worker, or a revision with the handler, may be about to start."""
+    """Warn when nothing can handle the message yet.
+
+    This is not an error, because a worker, or a revision with the handler, may be about to start.
+    """
     from guild.core.ids import AgentId
 
     directory = await guild.directory()

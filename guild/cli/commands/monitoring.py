@@ -64,7 +64,10 @@ def status(
 
 
 async def _watch(read: "Callable[[], Awaitable[Status]]", source: str, as_json: bool) -> None:
-    """Redraws a terminal, and appends to anything else. It outlasts an outage of Redis."""
+    """Show the status again and again, even through an outage of Redis.
+
+    A terminal is redrawn each time. Any other output is appended to.
+    """
     import asyncio
     from contextlib import nullcontext
 

@@ -23,7 +23,7 @@ _COLOURS = {
 
 
 def show(report: Report) -> None:
-    """Only a terminal gets lines wrapped, so that `grep` finds them whole."""
+    """Print a report. Lines are wrapped only on a terminal, so that `grep` finds them whole."""
     console = output.console()
     if not console.is_terminal:
         console.width = _UNBOUNDED
@@ -32,7 +32,7 @@ def show(report: Report) -> None:
 
 
 def line(text: str, style: str = "", *, most: int = 500) -> Text:
-    """Text from Redis on one line, so that no part of it can pass for another entry."""
+    """Put text from Redis on one line, so that no part of it can be mistaken for another entry."""
     cut = text if len(text) <= most else f"{text[: most - 1]}…"
     return output.styled(output.safe(cut).replace("\n", "\\n").replace("\t", "\\t"), style)
 
@@ -43,7 +43,7 @@ def badge(state: str, width: int = 0) -> Text:
 
 
 def hanging(margin: Text | str, text: Text) -> Iterable[Text]:
-    """Wrapped to the terminal, with `margin` before each line."""
+    """Wrap text to the terminal's width, with `margin` before each line."""
     console = output.console()
     width = max(console.width - len(margin), 30) if console.is_terminal else _UNBOUNDED
     for part in text.wrap(console, width):
@@ -65,7 +65,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def duration(seconds: float) -> str:
-    """To the nearest of its two largest units, as in `2h 5m`."""
+    """Format a duration in its two largest units, as in `2h 5m`."""
     seconds = max(seconds, 0)
     if seconds < 0.9995:
         return f"{seconds * 1000:.0f}ms"
@@ -83,7 +83,7 @@ def between(start: datetime, end: datetime) -> str:
 
 
 def timing(state: str, since: datetime | None, until: datetime | None, now: datetime) -> str:
-    """Since when and until when, for a message that is not finished."""
+    """Say how long an unfinished message has waited, and when its wait ends."""
     parts = []
     if since:
         parts.append(f"due in {between(now, since)}" if state == "delayed" else f"for {between(since, now)}")

@@ -25,7 +25,7 @@ _OFFSET_WIDTH = 9
 
 
 class TailLines:
-    """Columns widen as longer names come by, since later lines cannot be known."""
+    """Formats the lines of `guild tail`. Columns widen as needed, since later lines cannot be known."""
 
     def __init__(self) -> None:
         self._widths = [16, 12]
@@ -86,7 +86,7 @@ def _notes(span: Span) -> Iterator[Text]:
 
 
 def _guides(spans: Sequence[Span]) -> list[tuple[str, str]]:
-    """What stands before each span, and before its notes. Very deep spans are indented no further."""
+    """Return the tree lines that go before each span and its notes. Indentation stops at a fixed depth."""
     guides = []
     continues: list[bool] = []  # By depth: whether a later span hangs from the same stem.
     for span in reversed(spans):

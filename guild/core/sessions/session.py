@@ -1,4 +1,4 @@
-"""One run of a dialogue: the record that both sides share, and the rules for a move."""
+"""A session, which is one run of a dialogue: the record that both sides share, and the rules for a move."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass

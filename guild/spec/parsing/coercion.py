@@ -1,7 +1,7 @@
-"""Reads what people write as what a model expects.
+"""Converts the values in a guild file to the types that a model expects.
 
-A file cannot say whether `007` or `true` is meant as text, or whether an empty key is meant as null.
-The annotation that the value is headed for can.
+A file cannot say whether `007` or `true` is meant as text, or whether an empty key is meant as null. The
+annotation of the field that receives the value decides.
 """
 
 from collections.abc import Collection, Mapping
@@ -50,7 +50,7 @@ def keys_at(annotation: Any, path: tuple[str | int, ...]) -> list[str]:
 
 
 def _sole(annotation: Any) -> Any:
-    """The one type that it allows besides None; `Any` if there is a choice."""
+    """Return the one type that an annotation allows besides None, or `Any` if it allows several."""
     options = [option for option in members(annotation) if option is not NoneType]
     return options[0] if len(options) == 1 else Any
 

@@ -16,7 +16,10 @@ _RAISED_LIMIT = re.compile(r"""max_file_bytes["']?\s*[:=]\s*["']?(\d[\d_]{0,15})
 
 
 class Document:
-    """Mistakes that leave the rest readable are collected in `mistakes`. Others raise `Unreadable`."""
+    """One guild file that is being read, with its includes.
+
+    A mistake that leaves the rest readable is collected in `mistakes`. Any other raises `Unreadable`.
+    """
 
     def __init__(self) -> None:
         self.mistakes: list[tuple[Place, str]] = []
@@ -73,7 +76,7 @@ class Document:
         return self._count(Node(values, place, keys=keys), 1 + sum(len(entry[0]) for entry in entries))
 
     def reuse(self, node: Node, place: Place) -> Node:
-        """Another use of a node. It is shared, not copied, but counts in full."""
+        """Use a node again, for an alias or a repeated include. It is shared, but its size counts again."""
         self._expanded += node.size
         self.check_size(place, self._limit)
         return node

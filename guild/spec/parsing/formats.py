@@ -18,7 +18,7 @@ def _parse_yaml(text: str, file: str, document: NodeBuilder) -> Node:
 
 
 def _parse_json(text: str, file: str, document: NodeBuilder) -> Node:
-    """The library checks the syntax but gives no lines, so the tokens are then walked for them."""
+    """Parse JSON. The library checks the syntax but gives no lines, so the tokens are walked for those."""
     try:
         json.loads(text)
     except json.JSONDecodeError as error:

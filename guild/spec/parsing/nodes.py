@@ -67,7 +67,7 @@ class NodeBuilder(Protocol):
 
 
 class Unreadable(GuildError):
-    """Reading cannot go on past this place."""
+    """Raised for a mistake after which the rest of the file cannot be read."""
 
     def __init__(self, place: Place, message: str) -> None:
         super().__init__(message)
@@ -75,7 +75,7 @@ class Unreadable(GuildError):
 
 
 def syntax_error(language: str, reason: str, text: str, place: Place) -> Unreadable:
-    """The parser's reason, and the cause if it is one that comes with pasting from a page."""
+    """Make the error for bad syntax, with a hint if the text seems to have been pasted from a page."""
     if text.lstrip().startswith("```"):
         reason += " Remove the ``` lines around the content."
     elif (index := text.find("\xa0")) >= 0:

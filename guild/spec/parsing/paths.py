@@ -1,4 +1,4 @@
-"""Paths and file contents, as people write and save them."""
+"""Finds and reads guild files, whichever system and editor they were saved with."""
 
 import json
 import os
@@ -28,7 +28,7 @@ def label(path: Path) -> str:
 
 
 def read_bytes(path: Path, named_at: Place) -> bytes:
-    """At most one byte more than any guild file may have."""
+    """Read a file, stopping one byte past the largest size that a guild file may have."""
     try:
         if stat.S_ISREG(path.stat().st_mode):
             with path.open("rb") as file:
@@ -57,6 +57,9 @@ def decode(data: bytes, file: str) -> str:
 
 
 def _looks_western(data: bytes) -> bool:
-    """Accents come singly or in pairs. Other scripts come in runs, and damaged UTF-8 has valid parts."""
+    """Guess whether bytes that are not UTF-8 are Western text.
+
+    Western accents come singly or in pairs. Other scripts come in runs, and damaged UTF-8 has valid parts.
+    """
     foreign = re.search(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]", data)
     return not foreign and data.decode(errors="ignore").isascii()

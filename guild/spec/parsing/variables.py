@@ -1,4 +1,4 @@
-"""`${VAR}` in a guild file, and keeping its value out of errors."""
+"""Expands `${VAR}` in a guild file, and keeps the variables' values out of error messages."""
 
 import os
 import re
