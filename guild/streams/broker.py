@@ -116,7 +116,7 @@ class Broker:
         if stored_format and int(stored_format) > FORMAT:
             raise BrokerError(
                 f"Redis holds this guild in storage format {int(stored_format)}, and this release of Guild "
-                f"reads format {FORMAT}. Upgrade guild-agents. Nothing was changed."
+                f"reads format {FORMAT}. Upgrade Guild. Nothing was changed."
             )
         return StoredDirectory(_text(generation), _text(version), about, agents)
 
