@@ -1,16 +1,14 @@
-"""The guild whose data `sample.json` holds. Its handlers must keep making the same calls."""
+"""The everyday agents of the guild in `sample.json`. Their handlers must keep making the same calls."""
 
 from datetime import timedelta
 
 from pydantic import BaseModel
 
-from guild import Agent, ChatRequest, Context, UserProxyAgent, event, negotiation, rpc
-from tests.support.guilds import spec_of
+from guild import Agent, ChatRequest, Context, event, negotiation, rpc
+from tests.released.format_1 import outside
 
 LIFETIME = timedelta(days=99 * 365)
 """For every deadline and retention, so that the sample never grows too old."""
-
-steps_run = []
 
 
 class Deposit(BaseModel):
@@ -26,6 +24,8 @@ class Account(Agent):
 
     @event
     async def deposit(self, message: Deposit, ctx: Context) -> None:
+        if message.amount < 0 and not outside.is_mended():
+            raise ValueError("The amount is negative.")
         self.state.deposits.append(message.amount)
 
     @rpc
@@ -36,6 +36,8 @@ class Account(Agent):
 class Echo(Agent):
     @rpc
     async def chat(self, message: ChatRequest, ctx: Context) -> str:
+        if message.text == "ask me":
+            return await ctx.ask_user("What?", timeout=LIFETIME)
         return " / ".join([*(entry.text for entry in message.history), message.text.upper()])
 
 
@@ -61,7 +63,7 @@ class Refund(Agent):
 
 
 def reserve(amount: int) -> str:
-    steps_run.append(amount)
+    outside.record("refund", "reserve")
     return f"reserved {amount}"
 
 
@@ -121,14 +123,3 @@ class Trader(Agent):
     @sale.on("abort")
     async def hear(self, message: BaseModel, ctx: Context) -> None:
         self.state.moves = [move.edge for move in await ctx.dialogue.history()]
-
-
-SPEC = spec_of(
-    id="sample",
-    settings={"partitions": 3},
-    account=Account,
-    echo=Echo,
-    refund=Refund,
-    trader=Trader,
-    proxy=(UserProxyAgent, {"properties": {"default_target": "echo", "history_ttl": LIFETIME}}),
-)

@@ -1,4 +1,4 @@
-"""What users may rely on. A name can be added here, but never taken away."""
+"""Today's public names, so that none is added by accident. `test_surface.py` guards the released ones."""
 
 import subprocess
 import sys
