@@ -11,6 +11,7 @@ from collections import defaultdict
 from importlib.metadata import version
 from pathlib import Path
 
+from tests.bench import cpu
 from tests.bench.chart import draw
 from tests.bench.rig import Rig
 from tests.support.servers import RedisServer
@@ -61,6 +62,7 @@ UNITS = {
     "ms": (" ms", ".2f"),
     "mb": (" MB", ".0f"),
     "redis_us": (" µs of Redis", ".1f"),
+    "worker_us": (" µs of the worker", ".1f"),
     "cpu": ("% of a core", ".2f"),
     "start": (" s to start", ".2f"),
 }
@@ -136,7 +138,8 @@ def main():
     }
     if options.chart:
         options.chart.write_text(draw(medians))
-    return 0 if judge(medians) else 1
+    met = [judge(medians), cpu.compare(options.only)]
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":

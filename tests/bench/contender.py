@@ -32,6 +32,18 @@ class Sleeper(Relay):
         await super().relay(message, ctx)
 
 
+async def double(number: int) -> int:
+    return 2 * number
+
+
+class Stepper(Relay):
+    @event
+    async def relay(self, message: Order, ctx):
+        for name in ("reserve", "charge", "ship"):
+            assert await ctx.step(name, double, message.number) == 2 * message.number
+        await super().relay(message, ctx)
+
+
 class Clerk(Agent):
     @rpc
     async def answer(self, message: Order, ctx) -> Receipt:
@@ -70,6 +82,15 @@ async def chat(guild, seconds):
         assert (await users[lane].ask(text)).text == f"10 {text}"
 
     await time_calls(turn, KEYS, float(seconds), warm_up=0)
+
+
+async def take_turns(guild, each, users):
+    async def lane(user):
+        for number in range(int(each)):
+            text = f"{number:<200}"
+            assert (await user.ask(text)).text.endswith(text)
+
+    await asyncio.gather(*(lane(guild.user(f"user-{number}")) for number in range(int(users))))
 
 
 async def main(role, url, file, *arguments):

@@ -12,10 +12,11 @@ from tests.bench.workload import KEYS
 from tests.support.processes import ROOT, GuildProcess, environment
 
 PREFIX = "guild:{bench}:"
+PROXY = {"id": "proxy", "class_name": "guild.UserProxyAgent", "properties": {"default_target": "main"}}
 
 
 class Rig:
-    def __init__(self, server, folder, peers_python, seconds):
+    def __init__(self, server, folder, peers_python=None, seconds=None):
         self.server = server
         self.redis = server.client(socket_timeout=300)
         self.file = Path(folder, "bench.json")
@@ -24,10 +25,11 @@ class Rig:
 
     # Guild
 
-    def guild_relay(self, count, keys=KEYS, agent="Relay", **fields):
+    def guild_relay(self, count, keys=KEYS, agent="Relay", code=ROOT, **fields):
+        """`code` is the folder whose `guild` package the worker runs."""
         self._declare(agent, **fields)
         self._fill(count, keys)
-        with GuildProcess.worker(self.file, url=self.server.url, ready=False) as worker:
+        with GuildProcess.worker(self.file, url=self.server.url, cwd=code, ready=False) as worker:
             figures = self._drain(
                 lambda: int(self.redis.hget(PREFIX + "counts", "main:ok") or 0), count, worker
             )
@@ -49,14 +51,19 @@ class Rig:
             return self._guild_role("ask", in_flight, self.seconds)
 
     def guild_turns(self):
-        proxy = {
-            "id": "proxy",
-            "class_name": "guild.UserProxyAgent",
-            "properties": {"default_target": "main"},
-        }
-        self._declare("Chatter", [proxy])
+        self._declare("Chatter", [PROXY])
         with GuildProcess.worker(self.file, url=self.server.url):
             return self._guild_role("chat", self.seconds)
+
+    def guild_turn_cost(self, count, code):
+        """The worker's CPU time per turn, for users whose histories are full."""
+        each, users = 10, max(count // 10, 1)
+        self._declare("Chatter", [PROXY])
+        with GuildProcess.worker(self.file, url=self.server.url, cwd=code) as worker:
+            self._guild_role("take_turns", 5, users)
+            before = _cpu_seconds(worker.pid)
+            self._guild_role("take_turns", each, users)
+            return {"worker_us": (_cpu_seconds(worker.pid) - before) / (each * users) * 1e6}
 
     def guild_idle(self):
         self._declare("Clerk")
@@ -129,12 +136,13 @@ class Rig:
         while True:
             sample = done(), time.perf_counter()
             if sample[0] and not first:
-                first, cpu = sample, self._redis_cpu()
+                first, cpu, own_cpu = sample, self._redis_cpu(), _cpu_seconds(process.pid)
             if sample[0] >= count:
                 handled = sample[0] - first[0]
                 return {
                     "rate": handled / (sample[1] - first[1]),
                     "redis_us": (self._redis_cpu() - cpu) / handled * 1e6,
+                    "worker_us": (_cpu_seconds(process.pid) - own_cpu) / handled * 1e6,
                 }
             assert sample[1] < deadline and getattr(process, "popen", process).poll() is None, (
                 "It has stalled."
