@@ -6,18 +6,24 @@ PYTHONS := $(or $(PYTHON),python3 python3.14 python3.13 python3.12 python3.11 py
 
 export PATH := $(CURDIR)/.tools/redis/bin:$(PATH)
 
-.PHONY: run test test-llm server
+.PHONY: run test check lint test-llm server
 .NOTPARALLEL:
 
 run: .venv/.installed server
 	@$(BIN)/python agents/demo.py
 
-test: .venv/.installed-dev server
+test: lint server
+	$(BIN)/pytest -n 2
+
+# The quick loop: all but the tests that start a process, such as Redis or a worker.
+check: lint
+	$(BIN)/pytest -n 2 --in-process
+
+lint: .venv/.installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2
 
 test-llm: .venv/.installed-dev .tools/llm/.installed server
 	HF_HUB_DISABLE_UPDATE_CHECK=1 $(BIN)/pytest -s tests/llm/real_model.py
@@ -51,9 +57,30 @@ $(BIN)/pip:
 	echo "Install one, or name it: make PYTHON=/path/to/python $(MAKECMDGOALS)" >&2; \
 	exit 1
 
-# Guild against its peers. To run a part: make bench ARGS="--only relay --rounds 1"
+# The released code, to compare with. It comes from the repository's history, which `make test` does not need.
+RELEASE := 92e15f7
+RELEASED := .tools/$(RELEASE)/.extracted
+
+$(RELEASED):
+	mkdir -p $(@D)
+	git archive --output $(@D)/guild.tar $(RELEASE) guild
+	tar -xf $(@D)/guild.tar -C $(@D)
+	@touch $@
+
+# Released workers and clients share a guild with those of this checkout.
+.PHONY: released test-mixed
+released: $(RELEASED)
+test-mixed: .venv/.installed-dev released server
+	$(BIN)/pytest tests/released/mixed_workers.py
+
+# The worker's CPU time per message, against the release's. For one workload: make bench-cpu ARGS="--only relay"
+.PHONY: bench-cpu
+bench-cpu: .venv/.installed-dev released server
+	$(BIN)/python -m tests.bench.cpu $(ARGS)
+
+# Guild against its peers and the release. To run a part: make bench ARGS="--only relay --rounds 1"
 .PHONY: bench
-bench: .venv/.installed-dev .tools/peers/.installed server
+bench: .venv/.installed-dev .tools/peers/.installed released server
 	$(BIN)/python -m tests.bench.compare --peers .tools/peers/bin/python $(ARGS)
 
 .tools/peers/.installed: tests/bench/requirements.txt | $(BIN)/pip
@@ -77,7 +104,7 @@ chaos: .venv/.installed-dev server
 # To use your own: make test-servers SERVERS=/usr/bin/redis-server OTHER_PYTHON=/usr/bin/python3.13
 SERVERS := .tools/redis-7.0/bin/redis-server .tools/valkey/bin/valkey-server
 OTHER_PYTHON := .tools/python-3.13/bin/python
-TESTS := tests/outbound tests/journal tests/handling tests/worker tests/client tests/api tests/streams tests/faults tests/broker/test_configs.py
+TESTS := tests/outbound tests/journal tests/handling tests/worker tests/client tests/api tests/streams tests/faults tests/released tests/broker/test_configs.py
 CONDA := micromamba
 FETCH = $(CONDA) create --yes --quiet --override-channels --channel conda-forge --prefix $(abspath $(@D)/..)
 

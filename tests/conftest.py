@@ -1,6 +1,22 @@
+import signal
+
 import pytest
 
+from tests.support.in_process import InProcessOnly
 from tests.support.servers import RedisServer
+
+
+def pytest_addoption(parser):
+    parser.addoption("--in-process", action="store_true", help="skip each test that starts a process")
+
+
+def pytest_configure(config):
+    # A shell starts a background job with SIGINT ignored, and children inherit that. They do not inherit
+    # a handler, so with one in place they can be interrupted as in a terminal.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if config.getoption("--in-process"):
+        config.pluginmanager.register(InProcessOnly())
 
 
 @pytest.fixture(scope="session")
