@@ -11,11 +11,11 @@ from guild.client.connection import Connection
 from guild.client.requests import Request
 from guild.client.writer import MessageIdentity
 from guild.core.directory import AgentInfo, Directory
-from guild.core.envelope import Head
+from guild.core.envelope import Head, StoredQuestion
 from guild.core.ids import partition_of
 from guild.core.messages import RawMessage
 from guild.core.outcomes import FAILURE
-from guild.outbound.batch import Batch, Effect, StoredQuestion, failure_body
+from guild.outbound.batch import Batch, Effect, failure_body
 from guild.streams.broker import as_dict
 from guild.streams.commands import logs, users
 from guild.streams.commands.handled_log import LOG_COLUMNS

@@ -63,7 +63,7 @@ class Listener:
                     self._broker,
                     self._follower,
                     self._broker.keys.news,
-                    rung=self._wake,
+                    notified=self._wake,
                     missed=self._wake_all,
                 )
             )

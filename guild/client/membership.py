@@ -9,8 +9,8 @@ from guild.client.connection import Connection
 from guild.core.codec import explain
 from guild.core.directory import AgentInfo, Directory, Subscription
 from guild.core.errors import InvalidValue
-from guild.journal.journal import discard_journal
-from guild.journal.replay import Entry as JournalEntry
+from guild.handling.checkpoints import discard_journal
+from guild.journal.entries import Entry as JournalEntry
 from guild.outbound.batch import Batch
 from guild.outbound.catalog import Edit
 from guild.streams.broker import Entry, as_dict

@@ -14,7 +14,7 @@ from guild.client.writer import MessageIdentity
 from guild.core.codec import codec_for, explain
 from guild.core.directory import AgentInfo, proxy_for
 from guild.core.durations import Duration, seconds
-from guild.core.envelope import Head
+from guild.core.envelope import Head, StoredQuestion
 from guild.core.errors import InvalidMessage, QuestionClosed
 from guild.core.ids import AgentId, check_length, check_text, check_user_id
 from guild.core.messages import DATA, decode, encode
@@ -30,7 +30,7 @@ from guild.core.users import (
     UserEvent,
     UserMessage,
 )
-from guild.outbound.batch import CHUNK, RESET, Batch, Effect, StoredQuestion
+from guild.outbound.batch import CHUNK, RESET, Batch, Effect
 from guild.outbound.clock import moment
 from guild.streams.commands import users
 

@@ -19,7 +19,7 @@ from guild.outbound.catalog import Catalog
 from guild.streams.broker import Broker
 from guild.streams.link import NoReply
 from guild.streams.pipeline import settle
-from guild.streams.writer import Verdict, Writer
+from guild.streams.writer import BatchResult, Writer
 
 _MOST_WRITES, _MOST_BYTES = 1024, 4 * MIB
 
@@ -179,7 +179,7 @@ class QueuedWriter:
             await self._declare()
         return True
 
-    async def _call(self, writes: list[_Write], batch: Batch) -> Verdict:
+    async def _call(self, writes: list[_Write], batch: Batch) -> BatchResult:
         writer, catalog, settings = self._writer, self._catalog, self._catalog.settings
         batch.seal()
         try:

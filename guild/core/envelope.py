@@ -4,7 +4,7 @@ An inbox entry has three fields: `key` (the instance), `head` (a `Head`, as JSON
 """
 
 import re
-from typing import Annotated, Literal, NotRequired
+from typing import Annotated, Any, Literal, NotRequired
 
 import orjson
 from pydantic import Field, TypeAdapter, ValidationError, with_config
@@ -67,6 +67,20 @@ class Head(TypedDict):
     move: NotRequired[MoveTag]
     control: NotRequired[Literal["tick", "start", "forget"]]  # for the runtime; `type` names the method
     trace: NotRequired[dict[str, str]]  # W3C trace context
+
+
+class StoredQuestion(TypedDict):
+    """An open question. Part of the storage format."""
+
+    id: str  # also of the timer that holds its deadline
+    user: str
+    text: str
+    schema: dict[str, Any]
+    conversation: str
+    asked_at: int
+    journal: str
+    slot: int
+    turn: str | None  # the timer that is paused until the question closes
 
 
 _read_head = TypeAdapter(Head).validator.validate_json

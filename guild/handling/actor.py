@@ -16,10 +16,11 @@ if TYPE_CHECKING:
 
 
 class Actor:
-    __slots__ = ("_foreign", "_hosting", "_key", "_settings", "agent", "clean", "good", "saved")
+    __slots__ = ("_foreign", "_hosting", "_key", "_settings", "agent", "blueprint", "clean", "good", "saved")
 
     def __init__(self, hosting: Hosting, key: str, settings: Settings) -> None:
         self._hosting = hosting
+        self.blueprint = hosting.blueprint
         self._key = key
         self._settings = settings
         self._foreign = b""
@@ -48,7 +49,7 @@ class Actor:
 
     def dump(self, agent: BaseAgent) -> bytes | None:
         """The state model's JSON. For an agent with `save_state`, use `snapshot`."""
-        codec = self._hosting.blueprint.state_codec
+        codec = self.blueprint.state_codec
         if codec is None:
             if "state" in agent.__dict__:
                 raise DefinitionError(
@@ -62,7 +63,7 @@ class Actor:
         return self._checked(state)
 
     async def snapshot(self, agent: BaseAgent) -> bytes | None:
-        if not self._hosting.blueprint.custom_state:
+        if not self.blueprint.custom_state:
             return self.dump(agent)
         return self._checked(codec_for(Any).dump(dict(await agent.save_state()), self._settings.max_nesting))
 
@@ -99,7 +100,7 @@ class Actor:
         return state
 
     async def _start(self) -> BaseAgent:
-        hosting, blueprint = self._hosting, self._hosting.blueprint
+        hosting, blueprint = self._hosting, self.blueprint
         agent = await self._make()
         if blueprint.state_class and "state" not in agent.__dict__:
             agent.state = blueprint.state_class()
@@ -136,7 +137,7 @@ class Actor:
         return agent
 
     async def _load(self, agent: BaseAgent, state: bytes) -> None:
-        blueprint = self._hosting.blueprint
+        blueprint = self.blueprint
         try:
             if blueprint.custom_state:
                 await agent.load_state(codec_for(Any).load(state))

@@ -1,36 +1,229 @@
-"""The context that handlers get: `sending.py`, `telling.py`, `waiting.py`, and on top, dialogues."""
+"""The `Context` that handlers get. `guild/core/context.py` documents it, and `calls/` does the work."""
 
-import asyncio
-from typing import Any
+from collections.abc import Callable
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, TypeVar
+from uuid import UUID
 
-import orjson
-
-from guild.core.codec import plain_json
-from guild.core.dialogues import BoundDialogue, DialogueProtocol, Node, Role
-from guild.core.durations import Duration, milliseconds
-from guild.core.errors import DefinitionError, DialogueClosed, DialogueError, StaleMove
-from guild.core.ids import AgentId, check_name
-from guild.core.messages import DATA, decode, encode
+from guild.core.context import ASK_TIMEOUT, QUESTION_TIMEOUT, Context, Targets
+from guild.core.dialogues import BoundDialogue, DialogueProtocol
+from guild.core.directory import Directory
+from guild.core.durations import Duration
+from guild.core.errors import DialogueError
+from guild.core.ids import AgentId, TopicId, derive_id
+from guild.core.log import get_logger
+from guild.core.messages import Expected
+from guild.core.outcomes import Deferred, Forwarded, Gathered
 from guild.core.protocols import Protocol
-from guild.core.sessions import Move, Session, SessionRecord, after_move, choose_edge, other
-from guild.handling.sending import change_conversation
-from guild.handling.waiting import WaitingContext
-from guild.journal import values
-from guild.journal.journal import Outcome, write_outcome
-from guild.journal.replay import Entry
-from guild.outbound.batch import Batch
+from guild.core.sessions import Session
+from guild.core.settings import Settings
+from guild.core.users import SystemAlert, UserChatRequest, UserChatResponse, UserMessage
+from guild.handling.calls import asking, dialogues, questions, receiving, screens, sending, steps
+from guild.handling.checkpoints import Checkpoints
+from guild.handling.interfaces import InstanceAccess
+from guild.handling.mailbox import Delivery
+from guild.handling.outbox import Outbox
+from guild.outbound.clock import moment
+
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
+
+T = TypeVar("T")
 
 
-class HandlerContext(WaitingContext):
+class HandlerContext(Context):
+    _uuids = 0
     _session: Session | None = None
+
+    def __init__(
+        self,
+        delivery: Delivery,
+        instance: InstanceAccess,
+        outbox: Outbox,
+        checkpoints: Callable[[], Checkpoints],
+    ) -> None:
+        """`checkpoints` is called only by the methods that need a journal, since it may make one."""
+        self._delivery = delivery
+        self._head = delivery.head
+        self._instance = instance
+        self._outbox = outbox
+        self._checkpoints = checkpoints
+
+    # Facts
+
+    @property
+    def sender(self) -> AgentId | None:
+        return AgentId.from_str(self._head["sender"]) if "sender" in self._head else None
+
+    @property
+    def topic(self) -> TopicId | None:
+        return TopicId.from_str(self._head["topic"]) if "topic" in self._head else None
+
+    @property
+    def user_id(self) -> str | None:
+        return self._head.get("user")
+
+    @property
+    def message_id(self) -> str:
+        return self._head["id"]
+
+    @property
+    def conversation_id(self) -> str:
+        return self._head["conv"]
+
+    @property
+    def in_reply_to(self) -> str | None:
+        return self._head.get("re")
+
+    @property
+    def attempt(self) -> int:
+        return self._delivery.attempt
+
+    @property
+    def logger(self) -> "FilteringBoundLogger":
+        guild_id = self._outbox.services.guild_id
+        return get_logger(guild=guild_id, agent=self._instance.address, conversation=self._head["conv"])
+
+    @property
+    def settings(self) -> Settings:
+        return self._outbox.settings
+
+    def now(self) -> datetime:
+        if journal := self._outbox.journal:
+            return moment(journal.time_ms)
+        return moment(self._delivery.arrived_ms + self._outbox.services.clock.skew_ms)
+
+    def uuid(self) -> UUID:
+        self._uuids += 1
+        return self._stable_uuid(f"uuid {self._uuids}")
+
+    def idempotency_key(self, name: str) -> str:
+        return str(self._stable_uuid(f"step {name}"))
+
+    def _stable_uuid(self, purpose: str) -> UUID:
+        seed = f"{self._outbox.services.guild_id}\n{self._instance.address}\n{self._head['id']}\n{purpose}"
+        return UUID((derive_id(seed) + derive_id(f"{seed}\n"))[:32], version=4)
+
+    async def directory(self, *, workers: bool = True) -> Directory:
+        catalog = self._outbox.services.catalog
+        return await catalog.with_workers() if workers else catalog.directory
+
+    # Sending
+
+    async def send(
+        self,
+        to: AgentId | str,
+        message: object,
+        *,
+        delay: Duration | None = None,
+        reply_to: AgentId | str | None = None,
+        timeout: Duration | None = None,
+        detach: bool = False,
+        on_behalf_of: Deferred | None = None,
+    ) -> str:
+        return await sending.send(self._outbox, to, message, delay, reply_to, timeout, detach, on_behalf_of)
+
+    async def publish(
+        self, topic: TopicId | str, message: object, *, on_behalf_of: Deferred | None = None
+    ) -> str:
+        return await sending.publish(self._outbox, topic, message, on_behalf_of)
 
     async def broadcast(self, protocol: Protocol | str, message: object) -> list[AgentId]:
         if isinstance(protocol, BoundDialogue):
             return [session.peer for session in await self.start_dialogues(protocol, message)]
-        recipients = await self._speakers(protocol, message)
+        recipients = await asking.speakers(self._checkpoints(), protocol, message)
         for recipient in recipients:
             await self.send(recipient, message)
         return recipients
+
+    def route(self, message: object) -> AgentId | TopicId | None:
+        return sending.route(self._outbox, self._instance.agent_id, message)
+
+    async def emit(self, message: object) -> str:
+        return await sending.emit(self._outbox, self._instance.agent_id, message)
+
+    async def forward(self, to: AgentId | str, message: object = None) -> Forwarded:
+        return await sending.forward(self._outbox, self._delivery, to, message)
+
+    def defer(self) -> Deferred:
+        return sending.defer(self._outbox)
+
+    async def reply(self, deferred: Deferred, answer: object) -> None:
+        await sending.reply(self._outbox, self._instance.actor.blueprint, deferred, answer)
+
+    async def cancel(self, conversation_id: str) -> None:
+        await sending.cancel(self._outbox, conversation_id)
+
+    # Users
+
+    async def tell_user(
+        self, message: str | UserChatResponse | SystemAlert, *, user_id: str | None = None
+    ) -> None:
+        await screens.tell_user(self._outbox, message, user_id)
+
+    async def show(
+        self,
+        message: UserMessage | UserChatRequest | UserChatResponse | SystemAlert,
+        *,
+        ends: Deferred | None = None,
+    ) -> None:
+        await screens.show(self._outbox, message, ends)
+
+    async def stream(self, text: str) -> None:
+        await screens.stream(self._outbox, self._delivery, self._instance, text)
+
+    async def ask_user(
+        self,
+        text: str,
+        *,
+        user_id: str | None = None,
+        expect: Any = str,
+        timeout: Duration = QUESTION_TIMEOUT,
+    ) -> Any:
+        return await questions.ask_user(self._checkpoints(), text, user_id, expect, timeout)
+
+    # Waiting
+
+    async def flush(self) -> None:
+        await asking.flush(self._checkpoints())
+
+    async def agree(self) -> None:
+        await asking.agree(self._checkpoints())
+
+    async def ask(
+        self,
+        to: AgentId | str,
+        message: object,
+        *,
+        expect: Expected = None,
+        timeout: Duration = ASK_TIMEOUT,
+        on_agree: Callable[[], object] | None = None,
+    ) -> Any:
+        return await asking.ask(self._checkpoints(), to, message, expect, timeout, on_agree)
+
+    async def gather(
+        self,
+        targets_or_protocol: Targets,
+        message: object,
+        *,
+        expect: Expected = None,
+        timeout: Duration = ASK_TIMEOUT,
+        quorum: int | None = None,
+    ) -> Gathered[Any]:
+        return await asking.gather(self._checkpoints(), targets_or_protocol, message, expect, timeout, quorum)
+
+    async def step(self, name: str, fn: Callable[..., Any], *args: Any) -> Any:
+        return await steps.step(self._checkpoints(), name, fn, args)
+
+    async def sleep(self, duration: Duration) -> None:
+        await asking.sleep(self._checkpoints(), duration)
+
+    async def wait_for(
+        self, cls: type[T], *, match: Callable[..., bool] | None = None, timeout: Duration = ASK_TIMEOUT
+    ) -> T:
+        return await receiving.wait_for(self._checkpoints(), self, cls, match, timeout)
+
+    # Dialogues
 
     @property
     def dialogue(self) -> Session:
@@ -40,210 +233,18 @@ class HandlerContext(WaitingContext):
             )
         return self._session
 
-    async def enter_dialogue(self) -> None:
-        move = self._head["move"]
-        dialogue = self._run.instance.host.blueprint.protocols.get(move["dialogue"])
-        session = _Session(
-            self, dialogue, move["session"], move["to"], AgentId.from_str(self._head["sender"])
-        )
-        record = await self._read_record(move["session"])
-        session.stands_at(record.node if record else move["node"], is_open=bool(record and record.open))
-        self._session = session
+    async def _enter_dialogue(self) -> None:
+        self._session = await dialogues.enter(self._checkpoints())
 
     async def start_dialogue(
         self, dialogue: DialogueProtocol, to: AgentId | str, message: object, *, idle: Duration | None = None
     ) -> Session:
-        run = self._run
-        if not isinstance(dialogue, BoundDialogue):
-            raise DefinitionError(f"{dialogue!r} has no messages yet. Use the result of its bind().")
-        peer = await self._address(to)
-        if str(peer) == run.instance.address:
-            raise DialogueError(f"{peer} cannot hold a dialogue with itself. Name another instance.")
-        opening = SessionRecord(
-            dialogue=dialogue.name,
-            sides={"initiator": run.instance.address, "responder": str(peer)},
-            idle_ms=milliseconds(self._settings.dialogue_idle if idle is None else idle),
-            user=self.user_id,
-        )
-        choose_edge(dialogue, opening, "initiator", 0, type(message))
-        entry, new = await self._recall(
-            "start_dialogue", f"{dialogue.name} with {peer}", values.digest_of(message)
-        )
-        if new:
-            await self._check_peer(dialogue, peer)
-        session = _Session(self, dialogue, self._id_of(entry.slot), "initiator", peer)
-        await self.move(session, entry, message, opening)
-        return session
-
-    async def _check_peer(self, dialogue: BoundDialogue, peer: AgentId) -> None:
-        catalog = self._run.tenure.catalog
-        for _ in range(2):
-            spoken = {each.name: each.digest for each in catalog.directory[peer.type].protocols}
-            if spoken.get(dialogue.name) == dialogue.digest:
-                return
-            await catalog.refresh()
-        problem = "speaks another form of" if dialogue.name in spoken else "does not speak"
-        raise DialogueError(
-            f"{peer.type} {problem} {dialogue.name!r}. Use the same bound dialogue on both sides."
-        )
+        return await dialogues.start(self._checkpoints(), dialogue, to, message, idle)
 
     async def start_dialogues(
         self, dialogue: DialogueProtocol, message: object, *, idle: Duration | None = None
     ) -> list[Session]:
-        peers = await self._speakers(dialogue, message)
-        return await asyncio.gather(
-            *(self.start_dialogue(dialogue, peer, message, idle=idle) for peer in peers)
-        )
+        return await dialogues.start_with_all(self._checkpoints(), dialogue, message, idle)
 
     async def resume_dialogue(self, id: str) -> Session:
-        instance, session_id = self._run.instance, check_name(id, "session id")
-        record = await self._read_record(session_id)
-        if record is None:
-            raise DialogueClosed(f"The session {session_id} has expired, or never existed.")
-        role = next((role for role, side in record.sides.items() if side == instance.address), None)
-        if role is None:
-            raise DialogueError(f"{instance.address} is not a side of the session {session_id}.")
-        dialogue = instance.host.blueprint.protocols.get(record.dialogue)
-        session = _Session(self, dialogue, session_id, role, AgentId.from_str(record.sides[other(role)]))
-        session.stands_at(record.node, is_open=record.open)
-        return session
-
-    async def _read_record(self, session_id: str) -> SessionRecord | None:
-        tenure = self._run.tenure
-
-        async def look() -> str:
-            return str(
-                (await tenure.broker.call("HGET", tenure.keys.session(session_id), "record") or b"").decode()
-            )
-
-        written = await self._remember("session", session_id, look)
-        return SessionRecord.model_validate_json(written) if written else None
-
-    async def read_moves(self, session_id: str) -> Any:
-        tenure = self._run.tenure
-
-        async def look() -> list[Any]:
-            return list(
-                map(orjson.loads, await tenure.broker.call("LRANGE", tenure.keys.moves(session_id), 0, -1))
-            )
-
-        return await self._remember("history", session_id, look)
-
-    async def send_move(self, session: "_Session", message: object) -> None:
-        entry, _ = await self._recall("move", session.id, values.digest_of(type(message).__name__, message))
-        await self.move(session, entry, message, None)
-
-    async def move(
-        self, session: "_Session", entry: Entry, message: object, opening: SessionRecord | None
-    ) -> None:
-        """Check a move against the shared record, and make it only if that record is still the same."""
-        journal = self._journal
-        while entry.slot not in journal.outcomes:
-            try:
-                with journal.busy():
-                    await self._try_move(session, entry, message, opening)
-            except DialogueError as error:
-                journal.add(entry)
-                journal.settle(entry, values.RAISED, values.write_error(error))
-                if isinstance(error, DialogueClosed | StaleMove):
-                    # Losing a race is nobody's mistake, so what the handler did before it stands.
-                    await self._checkpoint(await self._state(), None)
-        outcome = await journal.outcome(entry)
-        if outcome.name == values.RAISED:
-            with self._blaming(entry):
-                refusal = values.read_error(outcome.body)
-                session.open = session.open and not isinstance(refusal, DialogueClosed)
-                raise refusal
-        node, is_open = orjson.loads(outcome.body)
-        session.stands_at(node, is_open=is_open)
-
-    async def _try_move(
-        self, session: "_Session", entry: Entry, message: object, opening: SessionRecord | None
-    ) -> None:
-        tenure, journal, dialogue, role = self._run.tenure, self._journal, session.bound, session.role
-        key, (name, body) = tenure.keys.session(session.id), encode(message, self._settings)
-        written, seen = b"", 0
-        if opening is None:
-            await tenure.committer.drain()
-            written, stored_seen = await tenure.broker.call("HMGET", key, "record", f"seen:{role}")
-            if written is None:
-                raise DialogueClosed(
-                    f"This session of {dialogue.name!r} has expired, so {name} was not sent."
-                )
-            incoming = self._head.get("move")
-            seen = max(
-                int(stored_seen or 0),
-                incoming["number"] if incoming and incoming["session"] == session.id else 0,
-            )
-        before = opening or SessionRecord.model_validate_json(written)
-        edge = choose_edge(dialogue, before, role, seen, type(message))
-        after = after_move(dialogue, before, role, edge)
-        head = self._child(self._id_of(entry.slot), name)
-        if before.user != self.user_id:
-            # A session belongs to the user in whose conversation it was opened, whoever prompts a move.
-            change_conversation(head, head["id"], before.user)
-        head["move"] = {
-            "session": session.id,
-            "dialogue": dialogue.name,
-            "edge": edge.name,
-            "number": after.moves,
-            "node": edge.target.name,
-            "to": other(role),
-        }
-        outcome = Outcome(tenure.clock.now_ms(), DATA, plain_json([after.node, after.open]))
-        logged = orjson.dumps([after.moves, edge.name, role, head["sender"], body.decode()])
-        guard = 0
-
-        def make_move(batch: Batch) -> None:
-            nonlocal guard
-            with batch.if_equal(key, "record", written) as guard:
-                batch.put(key, "record", after.model_dump_json())
-                batch.stamp(key, "active")
-                batch.push(batch.keys.moves(session.id), logged, batch.settings.dialogue_history)
-                batch.deliver(session.peer.type, session.peer.key, head, body)
-                batch.put(journal.key, f"o{entry.slot}", write_outcome(outcome))
-                if opening:
-                    batch.schedule(f"session:{session.id}", opening.idle_ms, "session", session=session.id)
-
-        failed_guards = await self._checkpoint(await self._state(), entry, make_move)
-        if str(guard) not in failed_guards:
-            journal.outcomes[entry.slot] = outcome
-        elif opening:
-            raise DialogueError(f"The session {session.id} exists already.")
-
-
-class _Session(Session):
-    def __init__(
-        self, ctx: HandlerContext, dialogue: Protocol | None, session_id: str, role: Role, peer: AgentId
-    ) -> None:
-        self.id = session_id
-        self.role = role
-        self.peer = peer
-        self._ctx = ctx
-        self._dialogue = dialogue
-
-    @property
-    def bound(self) -> BoundDialogue:
-        if not isinstance(self._dialogue, BoundDialogue):
-            raise DefinitionError("This agent does not know the session's dialogue. List it in `protocols`.")
-        return self._dialogue
-
-    def stands_at(self, node: str | None, *, is_open: bool) -> None:
-        nodes = self._dialogue.pattern.nodes if isinstance(self._dialogue, BoundDialogue) else ()
-        self.state = next((each for each in nodes if each == node), None) or Node(str(node))
-        self.open = is_open
-
-    async def history(self) -> list[Move]:
-        classes = self.bound.messages
-        return [
-            Move(
-                number, edge, by, AgentId.from_str(sender), decode(classes.get(edge, Any), "", body.encode())
-            )
-            for number, edge, by, sender, body in await self._ctx.read_moves(self.id)
-        ]
-
-    async def send(self, message: object) -> None:
-        await self._ctx.send_move(self, message)
-
-    def __repr__(self) -> str:
-        return f"<Session {self.id} with {self.peer} at {self.state}>"
+        return await dialogues.resume(self._checkpoints(), id)

@@ -1,19 +1,17 @@
 """Which handler takes a message, and what it may answer."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from guild.core.blueprint import Blueprint, Handler
 from guild.core.context import Context
 from guild.core.dialogues import EXPIRY, BoundDialogue, DialogueExpired
+from guild.core.directory import AgentInfo
 from guild.core.envelope import Head
 from guild.core.errors import DefinitionError, GuildError, InvalidMessage, ProtocolError, did_you_mean
 from guild.core.messages import class_named, decode, encode, is_message_class
 from guild.core.outcomes import FAILURE, Deferred, Failure, Forwarded
+from guild.core.settings import Settings
 from guild.outbound.batch import Batch, Effect
-
-if TYPE_CHECKING:
-    from guild.handling.run import Run
-    from guild.worker.instance import Instance
 
 
 class Unhandled(GuildError):
@@ -83,30 +81,25 @@ def _may_be_ignored(blueprint: Blueprint, head: Head, body: bytes) -> bool:
     return "topic" in head
 
 
-async def newer_code_handles(run: "Run") -> bool:
+def newer_code_handles(declared: AgentInfo, blueprint: Blueprint, head: Head) -> bool:
     """Whether the directory promises a handler that this worker lacks, as it does in a rolling deploy."""
-    host, feed, head = run.instance.host, run.instance.partition.feed, run.head
-    if "control" in head or host.blueprint.candidates(head["type"]):
-        return False
-    await run.tenure.catalog.refresh(since=feed.heard_at if feed else None)
-    info = run.tenure.catalog.directory.agents.get(host.agent_id)
-    if info is None:
-        return False
     if move := head.get("move"):
         name = move["dialogue"]
-        return name not in host.blueprint.protocols and any(each.name == name for each in info.protocols)
-    return any(handler.type == head["type"] for handler in info.handlers)
+        return name not in blueprint.protocols and any(each.name == name for each in declared.protocols)
+    return any(handler.type == head["type"] for handler in declared.handlers)
 
 
-def encode_answer(run: "Run", handler: Handler, result: object) -> tuple[str, bytes]:
+def encode_answer(
+    blueprint: Blueprint, handler: Handler, request: str, result: object, settings: Settings
+) -> tuple[str, bytes]:
     if isinstance(result, Forwarded | Deferred):
         raise DefinitionError(
             f"{handler.name} returned a {type(result).__name__} that this run did not make."
         )
     if result is None and handler.returns and all(map(is_message_class, handler.returns)):
         raise InvalidMessage(f"{handler.name} is annotated with an answer, but returned None. Add a return.")
-    name, body = encode(result, run.tenure.settings, answer=True)
-    check_answer(run.instance.host.blueprint, run.head["type"], name)
+    name, body = encode(result, settings, answer=True)
+    check_answer(blueprint, request, name)
     return name, body
 
 
@@ -119,15 +112,15 @@ def check_answer(blueprint: Blueprint, request: str, answer: str) -> None:
         )
 
 
-def tidying(head: Head, instance: "Instance") -> Effect:
-    """What finishing a tick or a move changes besides, however it ended."""
+def bookkeeping(head: Head, agent_id: str) -> Effect:
+    """Notes that a tick or a dialogue move has been handled, however its handler ended."""
 
-    def tidy(batch: Batch) -> None:
+    def note(batch: Batch) -> None:
         if head.get("control") == "tick":
-            batch.drop(batch.keys.schedule, f"tick:{instance.host.agent_id}.{head['type']}")
+            batch.drop(batch.keys.schedule, f"tick:{agent_id}.{head['type']}")
         elif move := head.get("move"):
             session = batch.keys.session(move["session"])
             with batch.if_exists(session):
                 batch.raise_to(session, f"seen:{move['to']}", move["number"])
 
-    return tidy
+    return note

@@ -7,6 +7,7 @@ from itertools import islice
 
 from guild.core.envelope import Head
 from guild.core.outcomes import Failure
+from guild.outbound.clock import Clock
 from guild.streams.broker import entry_order
 
 
@@ -25,12 +26,14 @@ class Progress:
 
 @dataclass(eq=False, slots=True)
 class Delivery:
+    """A message that a worker has read from its inbox."""
+
     entry_id: bytes
     key: str
     head: Head
     body: bytes
     progress: Progress | None = None
-    verdict: Failure | None = None
+    overruled_with: Failure | None = None
     """Set when it is decided from outside that the message ends without being handled."""
     finished: bool = False
 
@@ -42,6 +45,13 @@ class Delivery:
     @property
     def arrived_ms(self) -> int:
         return int(self.entry_id.partition(b"-")[0])
+
+    @property
+    def attempt(self) -> int:
+        return self.progress.failures + 1 if self.progress else 1
+
+    def age_ms(self, clock: Clock) -> int:
+        return clock.now_ms() - clock.skew_ms - self.arrived_ms
 
 
 class Mailbox(deque[Delivery | bytes]):

@@ -1,245 +1,209 @@
-"""One attempt at one message, from its checks to its commit.
+"""One attempt at one message: the checks before it, the call of its handler, and how it ended.
 
-Every run ends in exactly one of three ways: the message is finished (`last_change`), it stays in hand
-for later (`Instance.block`), or the run is abandoned, and whoever abandoned it decides what follows.
+A run may touch only what `interfaces.py` lists. It commits checkpoints on the way, but never its own
+end: it returns a `Result`, and the worker acts on that.
 """
 
 import asyncio
-import math
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Awaitable, Callable
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Literal
-
-import orjson
+from typing import Any
 
 from guild.core.blueprint import Handler
-from guild.core.envelope import Head
+from guild.core.errors import HandlerTimeout
 from guild.core.messages import DATA
-from guild.core.outcomes import CANCELLED
+from guild.core.outcomes import CANCELLED, Failure
 from guild.handling import failures
+from guild.handling.calls.screens import reset_pieces
+from guild.handling.checkpoints import Checkpoints
 from guild.handling.context import HandlerContext
-from guild.handling.dispatch import choose, encode_answer, tidying
+from guild.handling.dispatch import Unhandled, choose, encode_answer, newer_code_handles
+from guild.handling.interfaces import InstanceAccess, Services
+from guild.handling.lifecycle import Lifecycle
 from guild.handling.mailbox import Delivery
-from guild.journal.journal import Journal
-from guild.outbound.batch import Batch, Effect
-from guild.worker.committer import FORGOTTEN, Change
-from guild.worker.poison import Suspicion
+from guild.handling.outbox import Outbox
+from guild.handling.policies import retry_pause
+from guild.handling.results import FORGOTTEN, Abandoned, Finished, NeedsNewerCode, Result, Retry
+from guild.outbound.batch import Effect
 
-if TYPE_CHECKING:
-    from guild.worker.instance import Instance
-    from guild.worker.tenure import Tenure
-
-Interruption = Literal["timeout", "superseded", "overruled", "abandoned"]
+Watch = Callable[["Run", Awaitable[Any]], Awaitable[Any]]
 
 
 class Run:
-    def __init__(self, instance: "Instance", delivery: Delivery) -> None:
-        self.instance: Instance = instance
-        self.tenure: Tenure = instance.host.tenure
-        self.delivery: Delivery = delivery
-        self.head: Head = delivery.head
-        self.started = monotonic()
-        self.handler: Handler | None = None
-        self.journal: Journal | None = None
-        self.interruption: Interruption | None = None
-        self.deadline = math.inf
-        self.failing = self.over = False
-        self._suspicion: Suspicion | None = None
-        self._time_left: float | None = None
+    handler: Handler | None = None
+    checkpoints: Checkpoints | None = None
 
-    @property
-    def attempt(self) -> int:
-        return self.delivery.progress.failures + 1 if self.delivery.progress else 1
+    def __init__(
+        self, delivery: Delivery, instance: InstanceAccess, services: Services, task: asyncio.Task[Any] | None
+    ) -> None:
+        """`task` is the one that will await `execute`. Interrupting the run cancels it."""
+        self.delivery = delivery
+        self.head = delivery.head
+        self.instance = instance
+        self.services = services
+        self.life = Lifecycle(task)
+        self.outbox = Outbox(delivery.head, instance.address, services, self.life)
 
-    @property
-    def time_limit(self) -> float:
-        return (self.handler and self.handler.mark.timeout) or self.tenure.settings.handler_timeout
-
-    async def execute(self) -> bool:
-        """Returns whether the instance's task may go straight on to the next message."""
-        instance, delivery, head = self.instance, self.delivery, self.head
-        actor, blueprint, observer = instance.actor, instance.host.blueprint, self.tenure.observer
-        if delivery.progress is None and self._turned_away():
-            return True
-        ctx = HandlerContext(self)
-        instance.run = self
+    async def execute(
+        self, watch: Watch | None = None, before_handler: Callable[[], Awaitable[None]] | None = None
+    ) -> Result:
+        """`watch` wraps the call of the handler. An error from `before_handler` counts as the handler's."""
+        delivery, head, life, outbox = self.delivery, self.head, self.life, self.outbox
+        if delivery.progress is None and (refusal := self._turn_away()):
+            return refusal
+        actor = self.instance.actor
+        ctx = HandlerContext(delivery, self.instance, outbox, self._open_checkpoints)
         try:
-            origin = await self._resume() if delivery.progress or instance.partition.suspects else None
-            if delivery.verdict:
-                failures.dismiss(self, delivery.verdict, in_turn=True)
-                return True
+            origin = await self._resume(before_handler) if delivery.progress or before_handler else None
+            if delivery.overruled_with:
+                return self._with_clean_up(self._overruled(delivery.overruled_with))
             if "control" in head and head["control"] == "forget":
                 return await self._forget()
-            handler, arguments = choose(blueprint, head, delivery.body, ctx)
+            handler, arguments = choose(actor.blueprint, head, delivery.body, ctx)
             self.handler = handler
-            self.deadline = monotonic() + self.time_limit
+            life.deadline = monotonic() + (handler.mark.timeout or outbox.settings.handler_timeout)
             agent = actor.agent if actor.clean and actor.agent and not origin else await actor.prepare(origin)
             actor.clean = False
             if "move" in head:
-                await ctx.enter_dialogue()
+                await ctx._enter_dialogue()
             call = handler.function(agent, *arguments, ctx)
-            if observer:
-                observer.begin(self, ctx)
-            result = await (observer.watch(self, call) if observer else call)
-            state = await actor.snapshot(agent) if blueprint.custom_state else actor.dump(agent)
-            if self.interruption:
+            answer = await (watch(self, call) if watch else call)
+            state = await actor.snapshot(agent) if actor.blueprint.custom_state else actor.dump(agent)
+            if life.interruption:
                 raise asyncio.CancelledError
-            if "reply" in head and not ctx.handed_on:
-                ctx.outbox.append(self.answer(*encode_answer(self, handler, result)))
+            if "reply" in head and not outbox.handed_on:
+                name, body = encode_answer(actor.blueprint, handler, head["type"], answer, outbox.settings)
+                outbox.effects.append(self._answer(name, body))
         except BaseException as error:
-            await failures.after_error(self, error, ctx)
-            return False
+            return await self._after_error(error, ctx)
         finally:
-            self.end()
+            self._end()
         actor.clean = True
-        self.tenure.committer.add(self.last_change("ok", ctx.outbox, state))
-        return True
-
-    # Before the handler
+        result = Finished("ok", outbox.effects, state)
+        return self._with_clean_up(result) if self.checkpoints else result
 
     def handler_if_valid(self) -> Handler | None:
         """The handler that would take this message now, if any would."""
-        if self.head["conv"] in self.tenure.cancelled or (self._expired() and not self.delivery.progress):
+        delivery = self.delivery
+        if self.head["conv"] in self.services.cancelled or (self._expired() and not delivery.progress):
             return None
         try:
-            handler, _ = choose(
-                self.instance.host.blueprint, self.head, self.delivery.body, HandlerContext(self)
-            )
+            return choose(self.instance.actor.blueprint, self.head, delivery.body, self._context())[0]
         except Exception:
             return None
-        return handler
+
+    # Before the handler
+
+    def _turn_away(self) -> Finished | None:
+        """The end of a message that must not start at all."""
+        delivery, head, budget = self.delivery, self.head, self.services.budget
+        if delivery.overruled_with or head["conv"] in self.services.cancelled:
+            return self._overruled(delivery.overruled_with or CANCELLED)
+        if "ttl" in head and self._expired():
+            # Its asker has had a timeout. Nothing was done, so a repeat under the same key may try again.
+            return Finished("expired", [lambda batch: batch.delete(batch.keys.once(head["id"]))])
+        if head.get("hops") and (runaway := budget.spend(head)):
+            log = None if budget.reported(head) else self._context().logger
+            return failures.give_up(runaway, "runaway", delivery, self.instance.address, log)
+        return None
 
     def _expired(self) -> bool:
-        return "ttl" in self.head and self.age_ms() > self.head["ttl"]
+        return "ttl" in self.head and self.delivery.age_ms(self.services.clock) > self.head["ttl"]
 
-    def age_ms(self) -> int:
-        clock = self.tenure.clock
-        return clock.now_ms() - clock.skew_ms - self.delivery.arrived_ms
-
-    def _turned_away(self) -> bool:
-        head = self.head
-        if self.delivery.verdict or head["conv"] in self.tenure.cancelled:
-            failures.dismiss(self, self.delivery.verdict or CANCELLED, in_turn=True)
-        elif "ttl" in head and self._expired():
-            # Its asker has had a timeout. Nothing was done, so a repeat under the same key may try again.
-            self.finish("expired", [partial(Batch.delete, key=self.tenure.keys.once(head["id"]))])
-        elif head.get("hops") and (runaway := self.tenure.budget.spend(head)):
-            failures.give_up(self, runaway, "runaway")
-        else:
-            return False
-        return True
-
-    async def _resume(self) -> bytes | None:
+    async def _resume(self, before_handler: Callable[[], Awaitable[None]] | None) -> bytes | None:
         """Pick up from earlier runs. Returns the state that the first of them saw, if it has a journal."""
-        delivery, tenure = self.delivery, self.tenure
+        delivery = self.delivery
         if delivery.progress and delivery.progress.journal:
-            await tenure.committer.drain()
-            self.journal = Journal(self)
-            await self.journal.load()
-        if self.head["conv"] in tenure.cancelled:
-            delivery.verdict = delivery.verdict or CANCELLED
-        if not delivery.verdict and Suspicion.falls_on(self):
-            self._suspicion = Suspicion(self)
-            await self._suspicion.mark()
-        return self.journal.origin if self.journal else None
+            await self.instance.drain()
+            await self._open_checkpoints().load()
+        if self.head["conv"] in self.services.cancelled:
+            delivery.overruled_with = delivery.overruled_with or CANCELLED
+        if before_handler and not delivery.overruled_with:
+            await before_handler()
+        return self.checkpoints.journal.origin if self.checkpoints else None
+
+    async def _forget(self) -> Finished:
+        await self.instance.actor.forget(self.services.log)
+        self.life.check_alive()
+        return Finished("ok", [self._answer(DATA, b"null")] if "reply" in self.head else [], FORGOTTEN)
 
     # While it runs
 
-    def check_alive(self) -> None:
-        """A handler that swallows its interruption, or outlives its run, can still commit nothing."""
-        if self.over or self.failing or (self.interruption and not self._spared()):
-            raise asyncio.CancelledError
+    def _context(self) -> HandlerContext:
+        return HandlerContext(self.delivery, self.instance, self.outbox, self._open_checkpoints)
 
-    def interrupt(self, why: Interruption) -> None:
-        if why == "timeout" and self.interruption == "superseded":
-            self.interruption = "overruled"  # Its step has had all the time that it can get.
-        elif self.interruption != "abandoned" and not (why == "timeout" and self.interruption):
-            self.interruption = why
-        if why == "timeout":
-            self.deadline = math.inf
-        if self.instance.task and not self._spared():
-            self.instance.task.cancel()
-
-    def _spared(self) -> bool:
-        """A superseded handler goes on until its running steps have ended."""
-        return self.interruption == "superseded" and bool(self.journal and self.journal.running_steps)
-
-    def start_waiting(self) -> None:
-        if self._time_left is None:
-            self._time_left, self.deadline = self.deadline - monotonic(), math.inf
-            self.acquit()
-            self.instance.vacate_slot()
-
-    def stop_waiting(self) -> None:
-        if self._time_left is not None:
-            self.deadline, self._time_left = monotonic() + self._time_left, None
-            self.instance.occupy_slot()
-
-    def acquit(self) -> None:
-        if self._suspicion:
-            self._suspicion.acquit()
-
-    def save_progress(self) -> Effect:
-        key, entry_id = self.instance.partition.progress_key, self.delivery.entry_id
-        record = orjson.dumps(self.delivery.track()).decode()
-        return lambda batch: batch.put(key, entry_id, record)
-
-    def change(
-        self, effects: Sequence[Effect], state: bytes | None = None, removes: Delivery | None = None
-    ) -> Change:
-        """Something that this run does. With a state, it is a checkpoint, or the end."""
-        instance = self.instance
-        before = instance.actor.good
-        written = None if state is None else instance.actor.keep(state)
-        return Change(effects, instance.partition, instance, self.head["conv"], removes, written, before)
+    def _open_checkpoints(self) -> Checkpoints:
+        self.life.check_alive()
+        if self.checkpoints is None:
+            self.checkpoints = Checkpoints(self.delivery, self.instance, self.outbox)
+        return self.checkpoints
 
     # After the handler
 
-    def end(self) -> None:
-        if not self.over:
-            if self.journal:
-                self.stop_waiting()
-                self.journal.close()
-            if self._suspicion:
-                self._suspicion.let_others_run()
-            self.over = True
-            self.instance.run = None
+    async def _after_error(self, error: BaseException, ctx: HandlerContext) -> Result:
+        delivery, life, handler, services = self.delivery, self.life, self.handler, self.services
+        retries = handler.mark.retries if handler else None
+        pause = retry_pause(error, delivery.attempt, retries, "reply" in self.head, services.settings)
+        life.failing = True
+        if isinstance(error, Exception) and not life.interruption:
+            try:
+                if isinstance(error, Unhandled) and await self._newer_code_handles():
+                    return NeedsNewerCode()
+                if self.checkpoints and pause is not None:
+                    await self.checkpoints.finish_steps()
+            except asyncio.CancelledError as cancelled:
+                error = cancelled
+        if isinstance(error, KeyboardInterrupt | GeneratorExit) or self._loop_is_closing(error):
+            raise error
+        if life.interruption == "abandoned" or services.is_worker_failure(error):
+            return Abandoned()
+        if failure := delivery.overruled_with:
+            # If its journal is yet to be loaded, the next run does that, to clean up after it.
+            unloaded = delivery.progress and (self.checkpoints is None or self.checkpoints.loading)
+            return Abandoned() if unloaded else self._with_clean_up(self._overruled(failure))
+        if life.interruption == "timeout" and handler:
+            limit = handler.mark.timeout or services.settings.handler_timeout
+            error = HandlerTimeout(
+                f"{handler.name} ran for over {limit:g} s. Raise its timeout=, or split it."
+            )
+        result = failures.after_error(error, pause, delivery, self.instance.address, ctx.logger)
+        if not isinstance(result, Retry):
+            return self._with_clean_up(result)
+        result.effects += reset_pieces(self.outbox)
+        if self.checkpoints:
+            result.effects += self.checkpoints.prepare_retry(error, delivery.attempt)
+        return result
 
-    def answer(self, name: str, body: bytes) -> Effect:
+    async def _newer_code_handles(self) -> bool:
+        instance, catalog = self.instance, self.services.catalog
+        if "control" in self.head or instance.actor.blueprint.candidates(self.head["type"]):
+            return False
+        await catalog.refresh(since=instance.last_read_at)
+        declared = catalog.directory.agents.get(instance.agent_id)
+        return declared is not None and newer_code_handles(declared, instance.actor.blueprint, self.head)
+
+    def _loop_is_closing(self, error: BaseException) -> bool:
+        """Whether somebody other than Guild or the handler cancelled the task, as `asyncio.run` does."""
+        life = self.life
+        unasked = isinstance(error, asyncio.CancelledError) and not life.interruption
+        return unasked and bool(life.task and life.task.cancelling())
+
+    def _overruled(self, failure: Failure) -> Finished:
+        cancelled = self.head["conv"] in self.services.cancelled
+        return failures.overruled(
+            failure, self.delivery, self.instance.address, conversation_cancelled=cancelled
+        )
+
+    def _answer(self, name: str, body: bytes) -> Effect:
         head, address = self.head, self.instance.address
         return lambda batch: batch.answer(head["reply"], name, body, head, address)
 
-    def finish(self, outcome: str, effects: list[Effect], *, error: str = "") -> None:
-        """End the message with no change of state."""
-        self.tenure.committer.add(self.last_change(outcome, effects, None, error))
+    def _with_clean_up(self, result: Finished) -> Finished:
+        if self.checkpoints and self.checkpoints.journal.stored:
+            result.effects.append(self.checkpoints.discard)
+        return result
 
-    def last_change(
-        self, outcome: str, effects: list[Effect], state: bytes | None = None, error: str = ""
-    ) -> Change:
-        delivery, head = self.delivery, self.head
-        self.instance.mailbox.remove(delivery)
-        delivery.finished = True
-        if self.journal and self.journal.stored:
-            effects.append(self.journal.clean_up)
-        if "control" in head or "move" in head:
-            effects.append(tidying(head, self.instance))
-        change = self.change(effects, state, delivery)
-        change.row = self.log_row(outcome, error)
-        return change
-
-    def log_row(self, outcome: str, error: str) -> tuple[Any, ...]:
-        head, instance, started = self.head, self.instance, self.started * 1000
-        return (
-            instance.host.agent_id, outcome, instance.key, head["type"], head["id"], head.get("parent"),
-            head["conv"], int(started + self.tenure.clock.offset_ms), int(monotonic() * 1000 - started),
-            self.attempt, error[:500], head.get("sender"),
-        )  # fmt: skip
-
-    async def _forget(self) -> bool:
-        await self.instance.actor.forget(self.tenure.log)
-        self.check_alive()
-        change = self.last_change("ok", [self.answer(DATA, b"null")] if "reply" in self.head else [])
-        change.state, change.row = FORGOTTEN, None
-        self.tenure.committer.add(change)
-        return True
+    def _end(self) -> None:
+        if self.checkpoints:
+            self.checkpoints.close()
+        self.life.over = True

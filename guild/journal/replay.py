@@ -8,40 +8,15 @@ the first run got them, so that the branches interleave as they did then.
 import asyncio
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 
 from guild.core.errors import ReplayMismatch
-from guild.outbound.batch import StoredQuestion
+from guild.journal.entries import Entry
 
 STALL = 2.0
 """Seconds to wait for another branch to reach its recorded call, before going on without it."""
 
 # Turns of the event loop. A result needs about two for each task that it passes through.
 _SETTLING_TURNS, _CANCELLING_TURNS = 6, 40
-
-
-@dataclass(eq=False, slots=True)
-class Entry:
-    """One call that a handler made. Part of the storage format."""
-
-    slot: int
-    kind: str
-    target: str
-    digest: str
-    root: bool
-    """Made by the handler itself, not by a task that it started."""
-    lenient: bool = False
-    """Nothing depends on its result, so a repeat with other content is still the same call."""
-    optional: bool = False
-    """Made after an error that a retry may not meet."""
-    failed_in: int = 0
-    """The attempt that met that error."""
-    timer: str | None = None
-    until: int | None = None
-    question: StoredQuestion | None = None
-
-    def __str__(self) -> str:
-        return f"{self.kind}({self.target})"
 
 
 class Replay:

@@ -6,12 +6,12 @@ writes to a batch, and the batch can be built again if the directory has changed
 
 from collections.abc import Callable
 from time import time_ns
-from typing import Any, TypedDict
+from typing import Any
 
 from guild.core.codec import plain_json
 from guild.core.directory import Directory, subscribers
 from guild.core.durations import milliseconds
-from guild.core.envelope import FORMAT, Head, Reply
+from guild.core.envelope import FORMAT, Head, Reply, StoredQuestion
 from guild.core.ids import AgentId, derive_id, partition_of
 from guild.core.outcomes import FAILURE, FailureKind
 from guild.core.settings import Settings
@@ -25,20 +25,6 @@ AGREED, CHUNK, RESET = "(agreed)", "(chunk)", "(reset)"
 
 _OUTCOMES_TTL_MS = 300_000
 _PIECES_KEPT = 10_000
-
-
-class StoredQuestion(TypedDict):
-    """An open question. Part of the storage format."""
-
-    id: str  # also of the timer that holds its deadline
-    user: str
-    text: str
-    schema: dict[str, Any]
-    conversation: str
-    asked_at: int
-    journal: str
-    slot: int
-    turn: str | None  # the timer that is paused until the question closes
 
 
 def failure_body(kind: FailureKind, message: str) -> bytes:

@@ -133,6 +133,16 @@ class Broker:
         changes = [part for change in agents.items() for part in change]
         return _text(await self._run("declare", keys, version, new_version, FORMAT, about, *changes))
 
+    async def delete_guild(self) -> None:
+        """Remove every key of the guild. It scans the whole server, so it is meant for tests."""
+        cursor = b"0"
+        while True:
+            cursor, keys = await self.call("SCAN", cursor, "MATCH", f"{self.keys.prefix}*", "COUNT", 1000)
+            if keys:
+                await self.call("UNLINK", *keys)
+            if not int(cursor):
+                return
+
     # Workers and leases
 
     async def heartbeat(

@@ -11,10 +11,10 @@ async def follow_notifications(
     follower: Follower,
     stream: str,
     *,
-    rung: Callable[[str], None],
+    notified: Callable[[str], None],
     missed: Callable[[], None],
 ) -> Feed:
-    """Call `rung` with each name notified from now on, and `missed` if some were trimmed unread."""
+    """Call `notified` with each name notified from now on, and `missed` if some were trimmed unread."""
     cursor, fields = await broker.last_entry(stream) or (b"0", [b"", b"0"])
     last = int(fields[1])
 
@@ -25,6 +25,6 @@ async def follow_notifications(
             if last != expected:
                 missed()
             for name in names.decode().split(" "):
-                rung(name)
+                notified(name)
 
     return follower.follow(stream, cursor, receive)

@@ -11,7 +11,7 @@ from guild.streams.effects import Effects
 from guild.streams.link import Link, NoReply
 
 
-class Verdict(NamedTuple):
+class BatchResult(NamedTuple):
     """A script's reply: `ok` with the guards that failed, or a refusal with its details."""
 
     status: str
@@ -44,7 +44,7 @@ class Writer:
 
     async def commit(
         self, effects: Effects, version: str, *, fences: Sequence[Fence], conversations: Collection[str]
-    ) -> Verdict:
+    ) -> BatchResult:
         """Write what a worker's handlers did, if the fences hold and no conversation is cancelled."""
         checks = [(fence.field, fence.lease, effects.index(fence.inbox), fence.entry_id) for fence in fences]
         return await self._run(
@@ -59,7 +59,7 @@ class Writer:
         load: Sequence[tuple[str, int, int]],
         max_backlog: int,
         replicas: int,
-    ) -> Verdict:
+    ) -> BatchResult:
         """Write a client's new messages, unless a recipient's backlog or Redis's memory is full.
 
         `load` has each recipient's id, its count of messages in the batch, and its count of partitions.
@@ -71,7 +71,7 @@ class Writer:
         ]
         return await self._run("send", effects, version, orjson.dumps(checks), max_backlog, replicas)
 
-    async def amend(self, effects: Effects, version: str, *, replicas: int) -> Verdict:
+    async def amend(self, effects: Effects, version: str, *, replicas: int) -> BatchResult:
         """Write a client's changes that add no work, such as a cancel, even when memory is full."""
         return await self._run("amend", effects, version, "", "", replicas)
 
@@ -81,7 +81,7 @@ class Writer:
 
     async def _run(
         self, script: str, effects: Effects, version: str, first: Any, second: Any, replicas: int = 0
-    ) -> Verdict:
+    ) -> BatchResult:
         self.number += 1
         command = self._broker.script(
             script,
@@ -101,4 +101,4 @@ class Writer:
             raise NoReply(
                 f"The primary has it, but settings.wait_replicas is {replicas} and WAIT gave {copies[0]}."
             )
-        return Verdict(status, details)
+        return BatchResult(status, details)

@@ -13,19 +13,22 @@ from prometheus_client.registry import Collector
 from guild.admin.status import AgentStatus, Status
 from guild.admin.stuck import Kind
 from guild.admin.traffic import OUTCOMES
-from guild.worker.scheduler import Scheduler
+from guild.worker.hosted_agent import HostedAgent
 from guild.worker.worker import Worker
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-_OF_HOST: dict[str, tuple[str, Callable[[Scheduler], int]]] = {
-    "partitions": ("Partitions that this worker holds.", lambda host: len(host.partitions)),
-    "running": ("Handlers that hold a concurrency slot.", lambda host: len(host.working)),
-    "runnable": ("Instances that wait for a concurrency slot.", lambda host: len(host.ready)),
-    "blocked": ("Instances that wait for an answer, a retry or newer code.", lambda host: len(host.blocked)),
+_OF_HOSTED: dict[str, tuple[str, Callable[[HostedAgent], int]]] = {
+    "partitions": ("Partitions that this worker holds.", lambda hosted: len(hosted.partitions)),
+    "running": ("Handlers that hold a concurrency slot.", lambda hosted: len(hosted.scheduler.working)),
+    "runnable": ("Instances that wait for a concurrency slot.", lambda hosted: len(hosted.scheduler.ready)),
+    "blocked": (
+        "Instances that wait for an answer, a retry or newer code.",
+        lambda hosted: len(hosted.scheduler.blocked),
+    ),
     "instances": (
         "Instances in memory.",
-        lambda host: sum(len(partition.instances) for partition in host.partitions.values()),
+        lambda hosted: sum(len(partition.instances) for partition in hosted.partitions.values()),
     ),
 }
 _OF_AGENT: dict[str, tuple[str, Callable[[AgentStatus], int]]] = {
@@ -51,9 +54,9 @@ def of_worker(guild_id: str, worker: Worker | None) -> Iterator[Metric]:
     yield _gauge(guild_id, "worker_ready", "1 if /readyz answers 200.", ready)
     if worker and worker.tenure:
         yield _gauge(guild_id, "worker_revision", "The revision of its guild file.", worker.spec.revision)
-        hosts = worker.tenure.leases.hosts.values()
-        for name, (text, read) in _OF_HOST.items():
-            yield _gauges(guild_id, f"worker_{name}", text, "agent", {h.agent_id: read(h) for h in hosts})
+        hosts = worker.tenure.agents.values()
+        for name, (text, read) in _OF_HOSTED.items():
+            yield _gauges(guild_id, f"worker_{name}", text, "agent", {h.id: read(h) for h in hosts})
     yield from ProcessCollector(registry=None).collect()
 
 

@@ -5,7 +5,7 @@ user ids, baggage and the text of exceptions.
 """
 
 from collections.abc import Awaitable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -15,9 +15,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from guild.core.envelope import Head
 from guild.core.errors import HandlerTimeout, Refused
 from guild.handling.observer import Observer
-
-if TYPE_CHECKING:
-    from guild.handling.run import Run
+from guild.handling.run import Run
 
 _W3C = TraceContextTextMapPropagator()
 
@@ -37,7 +35,7 @@ class Tracing(Observer):
         if carrier:
             head["trace"] = carrier
 
-    async def watch(self, run: "Run", handler: Awaitable[Any]) -> Any:
+    async def watch(self, run: Run, handler: Awaitable[Any]) -> Any:
         # From an empty context, or a message without one would join the span in which the worker started.
         parent = _W3C.extract(run.head.get("trace", {}), Context())
         creation = trace.get_current_span(parent).get_span_context()
@@ -69,27 +67,28 @@ class Tracing(Observer):
         }
 
 
-def _describe_attempt(run: "Run") -> dict[str, str | int]:
+def _describe_attempt(run: Run) -> dict[str, str | int]:
     assert run.handler
     attributes: dict[str, str | int] = {
-        "messaging.destination.name": run.instance.host.agent_id,
-        "messaging.destination.partition.id": str(run.instance.partition.number),
-        "messaging.client.id": run.tenure.worker.id,
+        "messaging.destination.name": run.instance.agent_id,
+        "messaging.destination.partition.id": str(run.instance.partition_number),
+        "messaging.client.id": run.services.worker_id,
         "messaging.message.body.size": len(run.delivery.body),
         "guild.handler": run.handler.name,
-        "guild.attempt": run.attempt,
+        "guild.attempt": run.delivery.attempt,
     }
     if topic := run.head.get("topic"):
         attributes["guild.topic"] = topic.partition("/")[0]
     return attributes
 
 
-def _note_ending(span: Span, run: "Run", error: BaseException) -> None:
+def _note_ending(span: Span, run: Run, error: BaseException) -> None:
     """A refusal is an answer, and a cancel or a handover is no fault of the handler."""
-    if run.interruption and run.interruption != "timeout":
-        span.set_attribute("guild.interrupted", run.interruption)
+    interruption = run.life.interruption
+    if interruption and interruption != "timeout":
+        span.set_attribute("guild.interrupted", interruption)
     elif isinstance(error, Refused):
         span.set_attribute("guild.refused", True)
     else:
-        span.set_attribute("error.type", (HandlerTimeout if run.interruption else type(error)).__qualname__)
+        span.set_attribute("error.type", (HandlerTimeout if interruption else type(error)).__qualname__)
         span.set_status(StatusCode.ERROR)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 __all__ = ["CheckFailed", "GuildUnderTest"]
 
 if _TYPE_CHECKING:
+    from guild.testing.failures import CheckFailed
     from guild.testing.harness import GuildUnderTest
-    from guild.testing.verdict import CheckFailed
 else:
     # Loaded on first use, because every pytest run in the environment imports this package.
     def __getattr__(name: str) -> object:

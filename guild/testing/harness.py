@@ -14,10 +14,10 @@ from guild.core.errors import AskTimeout, DefinitionError
 from guild.core.ids import AgentId, TopicId
 from guild.core.messages import RawMessage, decode, is_message_class, wire_name
 from guild.spec.models import GuildSpec
-from guild.testing.casting import Fake, adapted, class_and_factory, own_code
-from guild.testing.stillness import next_event
-from guild.testing.verdict import CheckFailed, Verdict
-from guild.testing.witness import Errors, Witness
+from guild.testing.failures import CheckFailed, FirstFailure
+from guild.testing.idleness import next_event
+from guild.testing.observer import CheckingObserver, Errors
+from guild.testing.specs import Fake, adapted, class_and_factory, own_code
 
 T = TypeVar("T")
 
@@ -46,9 +46,9 @@ class GuildUnderTest(Guild):
         self._in_memory = not url or url.startswith("memory:")
         hosted = [agent.id for agent in spec.agents if agent.id not in fakes]
         super().__init__(spec, url or f"memory://{spec.id}", hosted)
-        self._verdict = Verdict()
-        self._observer = self._witness = Witness(
-            self._verdict, may_raise, own_code(spec, fakes) if replay else ()
+        self._failure = FirstFailure()
+        self._observer = self._checks = CheckingObserver(
+            self._failure, may_raise, own_code(spec, fakes) if replay else ()
         )
         self._letters_read: set[str] = set()
         self._skew_ms = 0
@@ -59,28 +59,28 @@ class GuildUnderTest(Guild):
         try:
             for agent_id, (cls, factory) in self._fakes.items():
                 await self.register(agent_id, cls, factory)
-            self._verdict.announce()
+            self._failure.raise_once()
         except BaseException:
             await super().__aexit__()
             raise
-        self._verdict.attach()
+        self._failure.attach()
         return self
 
     async def __aexit__(self, *raised: object) -> None:
         __tracebackhide__ = True
-        self._verdict.detach()
+        self._failure.detach()
         try:
-            if not any(raised) and not self._verdict.error:
-                await self._still(_PATIENCE)
+            if not any(raised) and not self._failure.error:
+                await self._until_idle(_PATIENCE)
                 await self._check_dead_letters()
         finally:
             await super().__aexit__()
-            self._verdict.announce()
+            self._failure.raise_once()
 
     async def wait_idle(self, timeout: Duration = _PATIENCE) -> None:
         """Wait until nothing more will happen unless the clock is advanced or a message is sent."""
         __tracebackhide__ = True
-        await self._still(seconds(timeout))
+        await self._until_idle(seconds(timeout))
 
     async def advance(self, duration: Duration | str) -> None:
         """Let this much of the guild's time pass, and return when all that it set off is done.
@@ -89,13 +89,13 @@ class GuildUnderTest(Guild):
         """
         __tracebackhide__ = True
         left_ms = milliseconds(duration)
-        now_ms, due_ms = await self._still(_PATIENCE)
+        now_ms, due_ms = await self._until_idle(_PATIENCE)
         # The real time that handlers take comes on top, or a chain of timers would overrun the duration.
         while left_ms:
             step_ms = math.ceil(min(due_ms - now_ms, left_ms))
             await self._skip(step_ms)
             left_ms -= step_ms
-            now_ms, due_ms = await self._still(_PATIENCE)
+            now_ms, due_ms = await self._until_idle(_PATIENCE)
 
     async def sent(
         self, cls: type[T], *, to: AgentId | TopicId | str | None = None, by: AgentId | str | None = None
@@ -107,10 +107,10 @@ class GuildUnderTest(Guild):
         __tracebackhide__ = True
         if not is_message_class(cls):
             raise DefinitionError(f"sent() takes a message class, not {cls!r}.")
-        await self._still(_PATIENCE)
+        await self._until_idle(_PATIENCE)
         return [
             decode(cls, head["type"], body)
-            for address, head, body in self._witness.sent
+            for address, head, body in self._checks.sent
             if (cls is RawMessage or head["type"] == wire_name(cls))
             and _names(to, address)
             and _names(by, head["sender"])
@@ -119,7 +119,7 @@ class GuildUnderTest(Guild):
     async def dead_letters(self, *, limit: int | None = None) -> list[DeadLetter]:
         """Once the guild is idle. A dead letter that the test has read does not fail it."""
         __tracebackhide__ = True
-        await self._still(_PATIENCE)
+        await self._until_idle(_PATIENCE)
         letters = await super().dead_letters(limit=limit)
         self._letters_read.update(letter.id for letter in letters)
         return letters
@@ -128,23 +128,23 @@ class GuildUnderTest(Guild):
         await self._connection.writer.submit(lambda batch: batch.advance_clock(step_ms))
         self._skew_ms += step_ms
 
-    async def _still(self, patience: float) -> tuple[int, float]:
+    async def _until_idle(self, patience: float) -> tuple[int, float]:
         """The guild's time, and when something is next due."""
         __tracebackhide__ = True
         connection, deadline, pause = self._connection, monotonic() + patience, 0.001
         while True:
-            self._verdict.announce()
+            self._failure.raise_once()
             tenure = self._worker.tenure if self._worker else None
             if tenure and tenure.clock.skew_ms == self._skew_ms:
                 times = await next_event(connection, tenure)
                 if times and times[0] < times[1]:
-                    self._verdict.announce()
+                    self._failure.raise_once()
                     return times
             if monotonic() > deadline:
                 break
             await asyncio.sleep(pause := min(pause * 1.5, 0.05))
-        hosts = tenure.leases.hosts.values() if tenure else ()
-        busy = ", ".join(sorted(instance.address for host in hosts for instance in host.working))
+        agents = tenure.agents.values() if tenure else ()
+        busy = ", ".join(sorted(instance.address for agent in agents for instance in agent.scheduler.working))
         raise AskTimeout(
             f"The guild is still busy after {patience:g} s{busy and f', at {busy}'}. "
             "A handler should wait with ctx.sleep(), which advance() ends, and not with asyncio.sleep()."
@@ -156,7 +156,7 @@ class GuildUnderTest(Guild):
             f"  {letter.type} to {letter.agent}: {letter.error}"
             for letter in await super().dead_letters()
             if letter.id not in self._letters_read
-            and (str(letter.agent), letter.message_id) not in self._witness.excused
+            and (str(letter.agent), letter.message_id) not in self._checks.excused
         ]
         if lines:
             remedy = "If the test expects that, read them with `await guild.dead_letters()`."
@@ -166,18 +166,9 @@ class GuildUnderTest(Guild):
         try:
             if self._worker and not self._in_memory:
                 await self._worker.stop()
-                await self._remove_keys()
+                await self._connection.broker.delete_guild()
         finally:
             await super()._close()
-
-    async def _remove_keys(self) -> None:
-        broker, cursor = self._connection.broker, b"0"
-        while True:
-            cursor, keys = await broker.call("SCAN", cursor, "MATCH", f"{broker.keys.prefix}*", "COUNT", 1000)
-            if keys:
-                await broker.call("UNLINK", *keys)
-            if not int(cursor):
-                return
 
 
 def _names(wanted: AgentId | TopicId | str | None, address: str) -> bool:

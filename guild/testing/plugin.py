@@ -48,4 +48,4 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         return (yield)
     finally:
         for guild in item.stash.get(_GUILDS, ()):
-            guild._verdict.announce()
+            guild._failure.raise_once()

@@ -7,9 +7,9 @@ import asyncio
 
 from guild.core.errors import Refused
 from guild.core.messages import encode
-from guild.handling.context import HandlerContext
+from guild.handling.calls.screens import reset_pieces
 from guild.handling.run import Run
-from guild.testing.verdict import CheckFailed
+from guild.testing.failures import CheckFailed
 
 _SHOWN = 600
 
@@ -21,13 +21,13 @@ class Replayer:
     def is_replay(self, run: Run) -> bool:
         return _key(run) in self._first
 
-    async def check(self, run: Run, ctx: HandlerContext, result: object) -> None:
+    async def check(self, run: Run, result: object) -> None:
         """Call it when a handler has ended. `result` is what it returned, or its refusal."""
-        ending = await _ending(run, ctx, result)
+        ending = await _ending(run, result)
         first = self._first.pop(_key(run), None)
         if first is None:
             self._first[_key(run)] = ending
-            await _crash(run, ctx)
+            await _crash(run)
         elif first != ending:
             raise CheckFailed(_difference(first, ending))
 
@@ -36,15 +36,15 @@ def _key(run: Run) -> tuple[str, bytes]:
     return run.instance.address, run.delivery.entry_id
 
 
-async def _ending(run: Run, ctx: HandlerContext, result: object) -> list[str]:
+async def _ending(run: Run, result: object) -> list[str]:
     """What the run's final commit would hold, a line for each thing."""
     if isinstance(result, Refused):
         return [f"refused: {result}"]
-    lines = [f"{kind} {target}: {body.decode()}" for _, kind, target, body, _ in ctx._unrecorded]
-    if not all(root for *_, root in ctx._unrecorded):
+    lines = [f"{kind} {target}: {body.decode()}" for _, kind, target, body, _ in run.outbox.sends]
+    if not all(root for *_, root in run.outbox.sends):
         lines.sort()  # Branches may get there in any order.
-    if "reply" in run.head and not ctx.handed_on:
-        name, body = encode(result, run.tenure.settings, answer=True)
+    if "reply" in run.head and not run.outbox.handed_on:
+        name, body = encode(result, run.services.settings, answer=True)
         lines.append(f"answer {name}: {body.decode()}")
     actor = run.instance.actor
     if actor.agent and (state := await actor.snapshot(actor.agent)):
@@ -52,21 +52,20 @@ async def _ending(run: Run, ctx: HandlerContext, result: object) -> list[str]:
     return lines
 
 
-async def _crash(run: Run, ctx: HandlerContext) -> None:
-    effects = ctx.reset_pieces()
-    if journal := run.journal:
+async def _crash(run: Run) -> None:
+    effects = reset_pieces(run.outbox)
+    if checkpoints := run.checkpoints:
         # Which branch won a race is not the handler's doing, so the second run gets the same winner.
-        unsaved = journal._unsaved
-        results = [
-            part
+        unsaved = checkpoints.journal.unsaved
+        results = {
+            field: value
             for field, value in unsaved.items()
             if field[0] in "os" and f"e{field[1:]}" not in unsaved
-            for part in (field, value)
-        ]
-        effects.append(lambda batch: batch.put(journal.key, *results))
-    run.tenure.committer.add(run.change(effects))
-    await run.instance.actor.close(run.tenure.log)  # A crash loses the object, and all but its state.
-    run.interrupt("abandoned")
+        }
+        effects.append(checkpoints.write(results))
+    run.instance.queue(run.delivery, effects)
+    await run.instance.actor.close(run.services.log)  # A crash loses the object, and all but its state.
+    run.life.interrupt("abandoned")
     await asyncio.sleep(0)
 
 

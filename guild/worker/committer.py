@@ -1,53 +1,34 @@
-"""Group commit: one script call takes all that handlers have finished, while the next ones run.
+"""Builds the commits. One script call takes all that handlers have finished, while the next ones run.
 
-Invariants:
+The committer knows a change only as data and two callbacks. Invariants:
 - Changes reach Redis in the order they were queued, and one batch is in flight at a time.
 - An instance's next handler may build on a change that is still queued. So a change is never
-  dropped alone: those of the same instance behind it go too, and are redone (`_rewind`).
-- A batch is refused whole. If the refusal means that this worker's view is wrong, the tenure ends.
+  dropped alone: those of the same instance behind it are refused with it.
+- Redis refuses a batch whole. If the refusal means that this worker's view is wrong, `run` raises.
 """
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import orjson
 
 from guild.core.settings import MIB
 from guild.handling.mailbox import Delivery
+from guild.handling.observer import Observer
+from guild.handling.results import FORGOTTEN
 from guild.outbound.batch import Batch, Effect
+from guild.outbound.catalog import Catalog
 from guild.streams.broker import entry_order
+from guild.streams.keys import Keys
 from guild.streams.link import ServerChanged
 from guild.streams.pipeline import settle
-from guild.streams.writer import Fence, Verdict, Writer
-
-if TYPE_CHECKING:
-    from guild.worker.instance import Instance
-    from guild.worker.partition import Partition
-    from guild.worker.tenure import Tenure
+from guild.streams.writer import Fence, Writer
+from guild.worker.inbox import Inbox
 
 _MOST_CHANGES, _MOST_BYTES = 2048, 4 * MIB
-
-LOG_COLUMNS = (
-    "agent",
-    "outcome",
-    "key",
-    "type",
-    "id",
-    "parent",
-    "conversation",
-    "at",
-    "ms",
-    "attempt",
-    "error",
-    "sender",
-)
-"""A row of the handled log. Part of the storage format."""
-
-FORGOTTEN = b""
-"""As a change's state: remove it."""
 
 
 @dataclass(eq=False, slots=True)
@@ -55,35 +36,53 @@ class Change:
     """Writes that belong together."""
 
     effects: Sequence[Effect] = ()
-    partition: "Partition | None" = None
-    """Its lease must still be held."""
-    instance: "Instance | None" = None
-    """Set when the instance's later changes build on this one."""
+    inbox: Inbox | None = None
+    """Its partition's lease must still be held."""
     conversation: str | None = None
     """It must not have been cancelled."""
+    committed: Callable[[], None] | None = None
+    refused: "Callable[[list[Change]], None] | None" = None
+    """Called with this change and all later ones that have the same callback, if it cannot be committed."""
     removes: Delivery | None = None
+    key: str = ""
+    """The instance that `state` belongs to."""
     state: bytes | None = None
     state_before: bytes | None = None
     row: tuple[Any, ...] | None = None
+    """For the handled log, in the order of its `LOG_COLUMNS`."""
     done: asyncio.Future[list[str]] | None = None
     """Gets the batch's failed guards."""
 
 
 class Committer:
-    def __init__(self, tenure: "Tenure", writer: Writer) -> None:
+    def __init__(
+        self,
+        writer: Writer,
+        keys: Keys,
+        catalog: Catalog,
+        observer: Observer | None,
+        *,
+        on_batch: Callable[[], None],
+        on_cancelled: Callable[[set[str]], None],
+    ) -> None:
+        """`on_batch` follows each commit. `on_cancelled` gets the conversations that Redis refused."""
         self.queue: list[Change] = []
-        self._tenure = tenure
         self._writer = writer
+        self._keys = keys
+        self._catalog = catalog
+        self._observer = observer
+        self._on_batch = on_batch
+        self._on_cancelled = on_cancelled
         self._wanted = asyncio.Event()
 
-    def add(self, change: Change) -> None:
-        if change.partition and change.partition.closed:
-            return
-        if change.instance:
-            change.instance.uncommitted += 1
+    def add(self, change: Change) -> bool:
+        """Queue a change. One for a partition that is being released is dropped, which gives False."""
+        if change.inbox and change.inbox.closed:
+            return False
         if not self.queue:
             self._wanted.set()
         self.queue.append(change)
+        return True
 
     def commit(self, change: Change) -> asyncio.Future[list[str]]:
         """Queue a change, and tell when it and all before it are in Redis."""
@@ -100,89 +99,102 @@ class Committer:
             await self._wanted.wait()
             self._wanted.clear()
             while self.queue:
-                count, (status, details) = await self._send_batch()
-                if status == "ok":
-                    changes, self.queue = self.queue[:count], self.queue[count:]
-                    self._settle(changes, details)
-                elif status == "stale":
-                    await self._tenure.catalog.refresh()
-                elif status == "cancelled":
-                    self._rewind(set(details))
-                else:
-                    raise ServerChanged(f"A commit was refused: {status} {' '.join(details)}.")
+                await self._commit_some()
 
-    async def _send_batch(self) -> tuple[int, Verdict]:
-        tenure = self._tenure
-        batch_class = tenure.observer.batch_class if tenure.observer else Batch
-        batch = batch_class(tenure.keys, tenure.catalog.directory, tenure.settings, strict=False)
-        removed: defaultdict[Partition, list[bytes]] = defaultdict(list)
-        states: defaultdict[Partition, dict[str, bytes]] = defaultdict(dict)
-        conversations, rows, count = set(), [], 0
-        for change in self.queue:
-            for effect in change.effects:
-                effect(batch)
-            if partition := change.partition:
-                entry_ids = removed[partition]
-                if delivery := change.removes:
-                    entry_ids.append(delivery.entry_id)
-                    if delivery.progress:
-                        batch.drop(partition.progress_key, delivery.entry_id)
-                if change.state is not None and change.instance:
-                    states[partition][change.instance.key] = change.state
-                    batch.size += len(change.state)
-            if change.conversation:
-                conversations.add(change.conversation)
-            if change.row:
-                rows.append(change.row)
-            count += 1
-            if count == _MOST_CHANGES or batch.size > _MOST_BYTES:
-                break
+    async def _commit_some(self) -> None:
+        catalog, observer = self._catalog, self._observer
+        batch_class = observer.batch_class if observer else Batch
+        batch = batch_class(self._keys, catalog.directory, catalog.settings, strict=False)
+        count, fences, conversations = build_commit(self.queue, batch)
+        status, details = await self._writer.commit(
+            batch, catalog.version, fences=fences, conversations=conversations
+        )
+        if status == "ok":
+            if observer:
+                observer.committed(batch, details)
+            changes, self.queue = self.queue[:count], self.queue[count:]
+            self._confirm(changes, details)
+        elif status == "stale":
+            await catalog.refresh()
+        elif status == "cancelled":
+            self._refuse(set(details))
+        else:
+            raise ServerChanged(f"A commit was refused: {status} {' '.join(details)}.")
 
-        fences = []
-        for partition, entry_ids in removed.items():
-            # Redis loses writes from the end, so if a newer input is there, older ones are too.
-            last_ms = max(entry_ids, default=b"").partition(b"-")[0]
-            newest = max(
-                [each for each in entry_ids if each >= last_ms], key=entry_order, default=b""
-            ).decode()
-            fences.append(Fence(partition.field, partition.lease, partition.inbox, newest))
-            batch.remove_entries(partition.inbox, entry_ids)
-        for partition, by_key in states.items():
-            batch.put(partition.state_key, *[part for item in by_key.items() if item[1] for part in item])
-            batch.drop(partition.state_key, *[key for key, state in by_key.items() if state == FORGOTTEN])
-        if rows:
-            batch.log(len(rows), tenure.settings.handled_log_length, orjson.dumps(rows))
-            for (agent, outcome), number in Counter([row[:2] for row in rows]).items():
-                batch.count(f"{agent}:{outcome}", number)
-        batch.seal()
-        version = tenure.catalog.version
-        verdict = await self._writer.commit(batch, version, fences=fences, conversations=conversations)
-        if tenure.observer and verdict.status == "ok":
-            tenure.observer.committed(batch, verdict.details)
-        return count, verdict
-
-    def _settle(self, changes: list[Change], failed_guards: list[str]) -> None:
+    def _confirm(self, changes: list[Change], failed_guards: list[str]) -> None:
         for change in changes:
-            if change.removes and change.partition:
-                change.partition.let_go(change.removes)
-            if instance := change.instance:
-                instance.uncommitted -= 1
-                if not instance.uncommitted:
-                    instance.rest()
+            if change.removes and change.inbox:
+                change.inbox.let_go(change.removes)
+            if change.committed:
+                change.committed()
             if change.done:
                 settle(change.done, failed_guards)
-        self._tenure.regulate()
+        self._on_batch()
 
-    def _rewind(self, cancelled: set[str]) -> None:
+    def _refuse(self, cancelled: set[str]) -> None:
         """Take back what handlers did in conversations that were cancelled before it could be committed."""
-        undone: dict[Instance, list[Change]] = {}
+        refused: dict[Callable[[list[Change]], None], list[Change]] = {}
         kept = []
         for change in self.queue:
-            if change.instance and (change.instance in undone or change.conversation in cancelled):
-                undone.setdefault(change.instance, []).append(change)
+            if change.refused and (change.refused in refused or change.conversation in cancelled):
+                refused.setdefault(change.refused, []).append(change)
             else:
                 kept.append(change)
         self.queue = kept
-        for instance, changes in undone.items():
-            instance.rewind(changes)
-        self._tenure.note_cancelled(cancelled)
+        for callback, changes in refused.items():
+            callback(changes)
+        self._on_cancelled(cancelled)
+
+
+def build_commit(changes: Sequence[Change], batch: Batch) -> tuple[int, list[Fence], set[str]]:
+    """Write the first changes into a batch.
+
+    Returns how many fitted, and what Redis must check first: the fences, and the conversations.
+    """
+    removed: defaultdict[Inbox, list[bytes]] = defaultdict(list)
+    states: defaultdict[Inbox, dict[str, bytes]] = defaultdict(dict)
+    conversations, rows, count = set(), [], 0
+    for change in changes:
+        for effect in change.effects:
+            effect(batch)
+        if inbox := change.inbox:
+            entry_ids = removed[inbox]
+            if delivery := change.removes:
+                entry_ids.append(delivery.entry_id)
+                if delivery.progress:
+                    batch.drop(inbox.progress_key, delivery.entry_id)
+            if change.state is not None:
+                states[inbox][change.key] = change.state
+                batch.size += len(change.state)
+        if change.conversation:
+            conversations.add(change.conversation)
+        if change.row:
+            rows.append(change.row)
+        count += 1
+        if count == _MOST_CHANGES or batch.size > _MOST_BYTES:
+            break
+
+    for inbox, entry_ids in removed.items():
+        batch.remove_entries(inbox.stream, entry_ids)
+    for inbox, by_key in states.items():
+        batch.put(inbox.state_key, *[part for item in by_key.items() if item[1] for part in item])
+        batch.drop(inbox.state_key, *[key for key, state in by_key.items() if state == FORGOTTEN])
+    if rows:
+        batch.log(len(rows), batch.settings.handled_log_length, orjson.dumps(rows))
+        for (agent, outcome), number in Counter([row[:2] for row in rows]).items():
+            batch.count(f"{agent}:{outcome}", number)
+    batch.seal()
+    return count, [_fence(inbox, entry_ids) for inbox, entry_ids in removed.items()], conversations
+
+
+def _fence(inbox: Inbox, entry_ids: list[bytes]) -> Fence:
+    """Redis loses writes from the end, so if the newest input is still there, the older ones are too."""
+    last_ms = max(entry_ids, default=b"").partition(b"-")[0]
+    newest = max([each for each in entry_ids if each >= last_ms], key=entry_order, default=b"")
+    return Fence(inbox.field, inbox.lease, inbox.stream, newest.decode())
+
+
+def save_progress(inbox: Inbox, delivery: Delivery) -> Effect:
+    """Writes a message's attempts, crashes and journal id, as they are now."""
+    key, entry_id, record = inbox.progress_key, delivery.entry_id, orjson.dumps(delivery.track()).decode()
+    return lambda batch: batch.put(key, entry_id, record)

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
-from guild.client.connection import Connection
 from guild.core.errors import GuildError, describe
+from guild.outbound.catalog import Catalog
+from guild.streams.broker import Broker
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
@@ -19,6 +20,13 @@ _LONGEST_PAUSE = 5.0
 _STEADY_AFTER = 60.0
 _ROSTER_PATIENCE = 2.0
 _MISUSED = 2
+
+
+class GuildAccess(Protocol):
+    """What it takes to read the roster, and to remove a dead worker from it."""
+
+    broker: Broker
+    catalog: Catalog
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +43,7 @@ class Supervisor:
     def __init__(
         self,
         children: Sequence[Child],
-        connection: Connection | None,
+        connection: GuildAccess | None,
         log: "FilteringBoundLogger",
         *,
         env: Mapping[str, str],
@@ -50,11 +58,11 @@ class Supervisor:
         self._pass_fds = pass_fds
         self._patience = patience
         self._running: dict[str, asyncio.subprocess.Process] = {}
-        self._keepers: dict[asyncio.Task[int], Child] = {}
+        self._watchers: dict[asyncio.Task[int], Child] = {}
         self._stopping = asyncio.Event()
 
     async def __aenter__(self) -> Self:
-        self._keepers = {asyncio.create_task(self._keep(child)): child for child in self._children}
+        self._watchers = {asyncio.create_task(self._watch(child)): child for child in self._children}
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -63,25 +71,25 @@ class Supervisor:
             for process in self._running.values():
                 with suppress(ProcessLookupError):
                     process.terminate()
-            await asyncio.wait(self._keepers, timeout=self._patience)
+            await asyncio.wait(self._watchers, timeout=self._patience)
         finally:
             for process in self._running.values():
                 with suppress(ProcessLookupError):
                     process.kill()
-            await asyncio.wait(self._keepers)
+            await asyncio.wait(self._watchers)
 
     async def wait(self) -> int:
         """The exit code of the child whose loss has left nothing worth running."""
-        left = set(self._keepers)
+        left = set(self._watchers)
         while True:
             ended, left = await asyncio.wait(left, return_when=asyncio.FIRST_COMPLETED)
-            code = max(keeper.result() for keeper in ended)
-            if any(self._keepers[keeper].essential for keeper in ended) or all(
-                self._keepers[keeper].essential for keeper in left
+            code = max(watcher.result() for watcher in ended)
+            if any(self._watchers[watcher].essential for watcher in ended) or all(
+                self._watchers[watcher].essential for watcher in left
             ):
                 return code
 
-    async def _keep(self, child: Child) -> int:
+    async def _watch(self, child: Child) -> int:
         """Returns the child's last exit code, once it is not to be started again."""
         log, pause, first, code = self._log.bind(child=child.name), _FIRST_PAUSE, True, 0
         while not self._stopping.is_set():

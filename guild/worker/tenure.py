@@ -3,244 +3,257 @@
 Everything that a worker remembers belongs to its tenure. Whatever puts that memory in doubt (another
 server, a lost guild, a lost lease or commit) ends the tenure, and the next one takes new epochs and
 reads from the beginning. A mere reconnect to the same server disturbs nothing.
+
+`Tenure` builds the worker's parts, and passes news from Redis to them. No part refers back to it.
 """
 
 import asyncio
 import contextvars
-import os
-import secrets
-import socket
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from guild.core.directory import WorkerInfo
 from guild.core.durations import milliseconds
 from guild.core.errors import GuildError
+from guild.handling.interfaces import Services
+from guild.handling.observer import Observer
 from guild.handling.policies import Budget
-from guild.journal.journal import Journal
 from guild.outbound.catalog import Catalog
 from guild.outbound.clock import Clock
+from guild.outbound.declarations import Hosting
+from guild.spec.models import GuildSpec
+from guild.spec.routes import Router
 from guild.streams.broker import Beat, Broker
+from guild.streams.commands.worker_reads import WorkerReads
 from guild.streams.follower import Follower
 from guild.streams.link import ServerChanged
 from guild.streams.notifications import follow_notifications
 from guild.streams.writer import Writer
 from guild.worker.committer import Committer
-from guild.worker.heartbeat import Heartbeat
+from guild.worker.handovers import Handovers
+from guild.worker.hosted_agent import HostedAgent
+from guild.worker.instance import Collaborators, Instance
 from guild.worker.leases import Leases
+from guild.worker.read_ahead import ReadAhead
+from guild.worker.roster import RosterEntry
+from guild.worker.scheduler import Scheduler
+from guild.worker.tasks import TaskScope
 from guild.worker.timers import Timers
 
 if TYPE_CHECKING:
-    from guild.worker.worker import Worker
+    from structlog.typing import FilteringBoundLogger
 
 _SWEEP_EVERY = 30.0
 
 
 class Tenure:
-    def __init__(self, worker: "Worker", broker: Broker, generation: str) -> None:
+    def __init__(
+        self,
+        worker_id: str,
+        spec: GuildSpec,
+        hostings: Mapping[str, Hosting],
+        router: Router | None,
+        observer: Observer | None,
+        log: "FilteringBoundLogger",
+        broker: Broker,
+        generation: str,
+    ) -> None:
         """`broker` is pinned to the server on which the guild was found to be of this generation."""
-        self.id = secrets.token_hex(4)
-        self.worker = worker
-        self.guild_id = worker.spec.id
-        self.settings = settings = worker.spec.settings
-        self.observer = worker.observer
-        self.log = worker.log
-        self.loop = asyncio.get_running_loop()
-        self.context = contextvars.copy_context()
-        self.broker = broker
-        self.keys = broker.keys
-        self.clock = Clock()
-        self.catalog = Catalog(broker, settings)
-        self.follower = Follower(broker)
-        self._writer = Writer(broker, broker.link(), milliseconds(10 * settings.lease + 60))
-        self.committer = Committer(self, self._writer)
-        self.timers = Timers(self)
-        self.leases = Leases(self)
-        self.budget = Budget(settings)
-        self.journals: dict[str, Journal] = {}
-        self.cancelled: set[str] = set()
-        self.solitary = asyncio.Lock()
-        """Held by the one message that runs under suspicion of killing its worker."""
-        self.start_id = ""
-        self.ended: asyncio.Future[BaseException] = self.loop.create_future()
+        self._settings = settings = spec.settings
+        self._broker = broker
         self._generation = generation
-        self._roster = -1
-        self._beat_at = 0.0
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._observer = observer
+        self._context = contextvars.copy_context()
+        self._suspect_alone = asyncio.Lock()
+        self._roster_number = -1
+        self._catalog = catalog = Catalog(broker, settings)
+        self._follower = Follower(broker)
+        self._writer = Writer(broker, broker.link(), milliseconds(10 * settings.lease + 60))
+        self.clock = Clock()
+        self.cancelled: set[str] = set()
+        self.tasks = tasks = TaskScope(on_failure=self._pause)
+        self._services = Services(
+            guild_id=spec.id,
+            worker_id=worker_id,
+            settings=settings,
+            clock=self.clock,
+            catalog=catalog,
+            reads=WorkerReads(broker),
+            router=router,
+            budget=Budget(settings),
+            cancelled=self.cancelled,
+            journals={},
+            log=log,
+            stamp=observer.stamp if observer else None,
+            fail=tasks.fail,
+            is_worker_failure=tasks.explains,
+        )
+        self.committer = Committer(
+            self._writer, broker.keys, catalog, observer, on_batch=self._regulate, on_cancelled=self._cancel
+        )
+        self._timers = Timers(broker, self.clock, self.committer, log)
+        self._roster = RosterEntry(
+            worker_id, spec, generation, broker, self._writer, tasks, log, self._on_beat
+        )
+        handovers = Handovers(self.committer, tasks, settings.grace, log, on_ended=self._rebalance)
+        self._leases = Leases(broker, catalog, self._roster, handovers, hostings, self._host)
+        self.agents = self._leases.agents
+
+    def _host(self, hosting: Hosting, partition_count: int) -> HostedAgent:
+        settings, watch = self._settings, self._observer.watch if self._observer else None
+        scheduler = Scheduler[Instance](
+            hosting.spec.concurrency or settings.concurrency, settings.max_instances
+        )
+        read_ahead = ReadAhead(settings, scheduler, self.committer, self._follower)
+        shared = Collaborators(
+            hosting,
+            self._services,
+            scheduler,
+            read_ahead,
+            self.committer,
+            watch,
+            self._suspect_alone,
+            self._context,
+        )
+        self._timers.arm(hosting, self._roster.start_id)
+        return HostedAgent(shared, partition_count, self._broker.keys, self._follower)
 
     @property
     def healthy(self) -> bool:
-        return (
-            not (self.ended.done() or self.broker.failing)
-            and monotonic() - self._beat_at < self.settings.lease
-        )
+        return self._roster.alive and not (self.tasks.failed.done() or self._broker.failing)
+
+    # Starting and stopping
 
     async def begin(self) -> None:
         await follow_notifications(
-            self.broker, self.follower, self.keys.signals, rung=self._signal, missed=self._look_at_everything
+            self._broker,
+            self._follower,
+            self._broker.keys.signals,
+            notified=self._on_signal,
+            missed=self._look_at_everything,
         )
-        await self.catalog.refresh()
-        self.catalog.on_change = self._directory_changed
+        await self._catalog.refresh()
+        self._catalog.on_change = self._on_directory_change
         await self._load_cancels()
-        for part in (self.committer.run(), self.follower.run(), self.timers.run(), self._keep_house()):
-            self.spawn(part)
-        await self.leases.reconcile()
+        for part in (self.committer.run(), self._follower.run(), self._timers.run(), self._sweep()):
+            self.tasks.spawn(part)
+        await self._leases.reconcile()
         await self.committer.drain()
-        self.spawn(self.leases.run())
+        self.tasks.spawn(self._leases.run())
+
+    async def take_up_changes(self) -> None:
+        """Return once the worker hosts what the directory and its own list of agents now say."""
+        await self._catalog.refresh()
+        await self._leases.reconcile()
+        await self.committer.drain()
 
     async def leave(self) -> None:
-        await self.leases.leave()
+        await self._leases.leave()
         await self.committer.drain()
 
     async def end(self, *, leaving: bool) -> None:
         """Stop everything. What was not committed is done again by the partitions' next owners."""
-        self.fail(asyncio.CancelledError())
-        for task in (tasks := list(self._tasks)):
-            task.cancel()
+        cancelled = self.tasks.cancel()
         try:
-            await self.leases.abandon()
-            await asyncio.gather(*tasks, return_exceptions=True)
-            if leaving and not self.broker.failing:
+            await self._leases.abandon()
+            await cancelled
+            if leaving and not self._broker.failing:
                 with suppress(GuildError, TimeoutError):
                     async with asyncio.timeout(1):
-                        await self.broker.leave(self.worker.id)
-                        await self.broker.call("DEL", self._writer.key)
+                        await self._broker.leave(self._roster.worker_id)
+                        await self._writer.delete_record()
         finally:
-            await self.broker.close()
+            await self._broker.close()
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Run a part of the tenure. If it fails, the tenure ends."""
-        self._tasks.add(task := asyncio.create_task(work, name=f"guild-{work.__qualname__}"))  # type: ignore[attr-defined]
-        task.add_done_callback(self._part_ended)
-        if self.ended.done():
-            task.cancel()
-        return task
-
-    def _part_ended(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            self.fail(error)
-
-    def fail(self, error: BaseException) -> None:
-        if not self.ended.done():
-            self.ended.set_result(error)
-            self.leases.pause_everything()
-
-    def broke(self, error: BaseException) -> bool:
-        """Whether an error in a handler is really the end of the tenure, and so no fault of the message."""
-        if isinstance(error, ServerChanged):
-            self.fail(error)
-        return self.ended.done()
-
-    # Heartbeats
-
-    async def announce(self, agents: tuple[str, ...]) -> None:
-        """Join the roster, or say that this worker now hosts other agents."""
-        worker, first = self.worker, not self._beat_at
-        info = WorkerInfo(
-            id=worker.id,
-            host=socket.gethostname(),
-            pid=os.getpid(),
-            revision=worker.spec.revision,
-            agents=agents,
-        )
-        self._on_beat(await self._beat(self.broker, (info.model_dump_json(), worker.id)), monotonic())
-        if first:
-            self.spawn(Heartbeat(self.broker, self._beat, self._on_beat, self.settings, self.log).run())
-
-    async def _beat(self, broker: Broker, join: Sequence[str] = ()) -> Beat:
-        return await broker.heartbeat(
-            worker=self.worker.id,
-            lease_ms=milliseconds(self.settings.lease),
-            generation=self._generation,
-            writer=self._writer.key,
-            writer_ttl_ms=self._writer.ttl_ms,
-            join=join,
-        )
+    # News from Redis
 
     def _on_beat(self, beat: Beat, heard_at: float) -> None:
         """Signals bring the same news sooner. This is what makes losing one harmless."""
-        self._beat_at, self.start_id, self.clock.skew_ms = heard_at, beat.start, beat.skew_ms
+        self.clock.skew_ms = beat.skew_ms
         self.clock.set(beat.now_ms, heard_at)
-        self.timers.expect(beat.next_timer_ms)
-        if beat.version != self.catalog.version:
-            self.spawn(self.catalog.refresh())
-        if beat.roster != self._roster or not self.leases.satisfied:
-            self._roster = beat.roster
-            self.leases.look_again()
+        self._timers.expect(beat.next_timer_ms)
+        if beat.version != self._catalog.version:
+            self.tasks.spawn(self._catalog.refresh())
+        if beat.roster != self._roster_number or not self._leases.satisfied:
+            self._roster_number = beat.roster
+            self._rebalance()
 
-    # Signals
-
-    def _signal(self, name: str) -> None:
+    def _on_signal(self, name: str) -> None:
         match name.split(":"):
             case ["journal", journal_id, field]:
-                if journal := self.journals.get(journal_id):
-                    journal.look_at(field)
+                if listener := self._services.journals.get(journal_id):
+                    listener.look_at(field)
             case ["cancel", conversation]:
-                self.note_cancelled([conversation])
+                self._cancel([conversation])
             case ["timers"]:
-                self.timers.expect(0)
+                self._timers.expect(0)
             case ["clock", skew_ms]:
                 self._skip_ahead(int(skew_ms))
             case ["roster"]:
-                self.leases.look_again()
+                self._rebalance()
             case ["directory"]:
-                self.spawn(self.catalog.refresh())
+                self.tasks.spawn(self._catalog.refresh())
 
     def _look_at_everything(self) -> None:
-        for journal in list(self.journals.values()):
-            journal.look_at_everything()
-        self.spawn(self._load_cancels())
+        for listener in list(self._services.journals.values()):
+            listener.look_at_everything()
+        self.tasks.spawn(self._load_cancels())
 
-    def _directory_changed(self) -> None:
-        if self.catalog.generation != self._generation:
-            self.fail(ServerChanged("Redis has lost the guild."))
-        self.leases.look_again()
+    def _on_directory_change(self) -> None:
+        if self._catalog.generation != self._generation:
+            self.tasks.fail(ServerChanged("Redis has lost the guild."))
+        self._rebalance()
         self._reconsider_blocked()
 
     def _skip_ahead(self, skew_ms: int) -> None:
         self.clock.offset_ms += skew_ms - self.clock.skew_ms
         self.clock.skew_ms = skew_ms
-        self.timers.expect(0)
+        self._timers.expect(0)
         self._reconsider_blocked()
-
-    def _reconsider_blocked(self) -> None:
-        for host in self.leases.hosts.values():
-            for instance in list(host.blocked):
-                instance.reconsider()
-
-    def note_cancelled(self, conversations: Iterable[str]) -> None:
-        self.cancelled |= (news := set(conversations))
-        for host in self.leases.hosts.values():
-            for instance in [each for each in host.instances() if each.mailbox]:
-                instance.overrule_all(news)
 
     async def _load_cancels(self) -> None:
         known = set(self.cancelled)
-        stored = {
-            conversation.decode() async for conversation, _ in self.broker.scan(self.keys.cancelled, "ZSCAN")
-        }
+        stored = await self._services.reads.cancelled_conversations()
         self.cancelled -= known - stored
-        self.note_cancelled(stored - known)
+        self._cancel(stored - known)
 
-    def regulate(self) -> None:
-        for host in self.leases.hosts.values():
-            if host.throttled:
-                host.regulate()
+    # What concerns every hosted agent
 
-    async def _keep_house(self) -> None:
-        settings = self.settings
+    def _pause(self) -> None:
+        self._leases.pause_everything()
+
+    def _rebalance(self) -> None:
+        self._leases.look_again()
+
+    def _reconsider_blocked(self) -> None:
+        for agent in self.agents.values():
+            for instance in list(agent.scheduler.blocked):
+                instance.reconsider()
+
+    def _cancel(self, conversations: Iterable[str]) -> None:
+        self.cancelled |= (news := set(conversations))
+        for agent in self.agents.values():
+            for instance in [each for each in agent.instances() if each.mailbox]:
+                instance.overrule_all(news)
+
+    def _regulate(self) -> None:
+        for agent in self.agents.values():
+            if agent.read_ahead.throttled:
+                agent.read_ahead.regulate()
+
+    async def _sweep(self) -> None:
+        """Let go of what has outlived its time: dead letters, cancels and idle instances."""
+        settings = self._settings
         period = min(
             _SWEEP_EVERY, settings.instance_idle / 2, settings.dead_letter_ttl / 2, settings.cancel_ttl / 2
         )
         while True:
-            expired, cancels = await self.broker.sweep(milliseconds(settings.dead_letter_ttl))
+            expired, cancels = await self._broker.sweep(milliseconds(settings.dead_letter_ttl))
             if expired:
-                self.log.warning("Dead letters have expired", count=expired)
+                self._services.log.warning("Dead letters have expired", count=expired)
             if len(self.cancelled) > 2 * cancels:
                 await self._load_cancels()
-            for host in self.leases.hosts.values():
-                host.evict(idle_before=monotonic() - settings.instance_idle)
+            for agent in self.agents.values():
+                agent.scheduler.evict(idle_before=monotonic() - settings.instance_idle)
             await asyncio.sleep(max(period, 0.01))

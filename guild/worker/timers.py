@@ -18,24 +18,32 @@ from guild.core.messages import encode
 from guild.core.outcomes import FAILURE
 from guild.core.sessions import SessionRecord, other
 from guild.outbound.batch import Batch, Effect, failure_body, new_head
+from guild.outbound.clock import Clock
 from guild.outbound.declarations import Hosting
-from guild.worker.committer import Change
+from guild.streams.broker import Broker
+from guild.streams.commands.worker_reads import WorkerReads
+from guild.worker.committer import Change, Committer
 
 if TYPE_CHECKING:
-    from guild.worker.tenure import Tenure
+    from structlog.typing import FilteringBoundLogger
 
 _MOST_AT_ONCE = 500
 
 
 class Timers:
-    def __init__(self, tenure: "Tenure") -> None:
-        self._tenure = tenure
+    def __init__(
+        self, broker: Broker, clock: Clock, committer: Committer, log: "FilteringBoundLogger"
+    ) -> None:
+        self._broker = broker
+        self._clock = clock
+        self._committer = committer
+        self._log = log
         self._first_ms = 0.0
         self._sooner = asyncio.Event()
 
     def expect(self, due_ms: float) -> None:
         """Look again by this time."""
-        if due_ms < self._first_ms or due_ms <= self._tenure.clock.now_ms():
+        if due_ms < self._first_ms or due_ms <= self._clock.now_ms():
             self._first_ms = due_ms
             self._sooner.set()
 
@@ -60,12 +68,11 @@ class Timers:
                         batch.deliver(agent, DEFAULT_KEY, head, b"null")
 
         if hosting.blueprint.scheduled:
-            self._tenure.committer.add(Change([arm]))
+            self._committer.add(Change([arm]))
 
     async def run(self) -> None:
-        tenure = self._tenure
         while True:
-            wait = (self._first_ms - tenure.clock.now_ms()) / 1000
+            wait = (self._first_ms - self._clock.now_ms()) / 1000
             if wait > 0:
                 self._sooner.clear()
                 with suppress(TimeoutError):
@@ -73,14 +80,14 @@ class Timers:
                         await self._sooner.wait()
                 continue
             self._first_ms = math.inf
-            now_ms, first_ms, due = await tenure.broker.due_timers(_MOST_AT_ONCE)
-            tenure.clock.set(now_ms, monotonic())
+            now_ms, first_ms, due = await self._broker.due_timers(_MOST_AT_ONCE)
+            self._clock.set(now_ms, monotonic())
             self._first_ms = min(self._first_ms, first_ms)
             if due:
                 effects = [
                     await self._firing(timer_id, due_ms, data, now_ms) for timer_id, due_ms, data in due
                 ]
-                await tenure.committer.commit(Change(effects))
+                await self._committer.commit(Change(effects))
 
     async def _firing(self, timer_id: str, due_ms: int, written: bytes, now_ms: int) -> Effect:
         data = orjson.loads(written or b"{}")
@@ -95,11 +102,11 @@ class Timers:
             case "tick":
                 fire = partial(_tick, timer_id, data, due_ms)
             case "session":
-                key = self._tenure.keys.session(data["session"])
-                record, active = await self._tenure.broker.call("HMGET", key, "record", "active")
+                reads = WorkerReads(self._broker)
+                record, active = await reads.session_fields(data["session"], "record", "active")
                 fire = partial(_expire_session, timer_id, data["session"], record, now_ms - int(active or 0))
             case _:
-                self._tenure.log.error("Dropped a timer that cannot be read", timer=timer_id)
+                self._log.error("Dropped a timer that cannot be read", timer=timer_id)
                 fire = partial(Batch.remove_timer, timer_id=timer_id)
 
         def fire_if_due(batch: Batch) -> None:

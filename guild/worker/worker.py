@@ -1,4 +1,4 @@
-"""A worker: hosts agents in this process, through as many tenures as it takes."""
+"""A worker hosts agents in this process. Whenever its tenure fails, it starts a new one."""
 
 import asyncio
 import secrets
@@ -26,8 +26,8 @@ class Worker:
         self.id = secrets.token_hex(6)
         self.spec = spec
         self.hostings = {hosting.spec.id: hosting for hosting in hostings}
-        self.router = Router(spec.routes, spec.settings)
-        self.observer = observer
+        self._router = Router(spec.routes, spec.settings) if spec.routes else None
+        self._observer = observer
         self.log = get_logger(guild=spec.id, worker=self.id)
         self.tenure: Tenure | None = None
         self._broker = broker
@@ -77,13 +77,7 @@ class Worker:
         await self._until(self._working)
         tenure = self.tenure
         assert tenure
-
-        async def take_up() -> None:
-            await tenure.catalog.refresh()
-            await tenure.leases.reconcile()
-            await tenure.committer.drain()
-
-        await asyncio.wait([tenure.spawn(take_up())])
+        await asyncio.wait([tenure.tasks.spawn(tenure.take_up_changes())])
 
     async def _until(self, event: asyncio.Event) -> None:
         assert self._task
@@ -97,15 +91,24 @@ class Worker:
 
     async def _run(self) -> None:
         while not self._stopping.is_set():
-            meeting = asyncio.create_task(self._meet_server())
+            connecting = asyncio.create_task(self._connect())
             try:
-                await _first(meeting, self._stopping)
+                await _first(connecting, self._stopping)
             finally:
-                meeting.cancel()
-                await asyncio.wait([meeting])
-            if meeting.cancelled():
+                connecting.cancel()
+                await asyncio.wait([connecting])
+            if connecting.cancelled():
                 return
-            error = await self._serve(Tenure(self, *meeting.result()))
+            tenure = Tenure(
+                self.id,
+                self.spec,
+                self.hostings,
+                self._router,
+                self._observer,
+                self.log,
+                *connecting.result(),
+            )
+            error = await self._serve(tenure)
             if error and not isinstance(error, ServerChanged):
                 self.log.error("The worker cannot go on", exc_info=error)
                 raise error
@@ -113,7 +116,7 @@ class Worker:
                 self.log.warning("Starting over from what Redis holds", why=str(error))
                 await asyncio.sleep(0.05)
 
-    async def _meet_server(self) -> tuple[Broker, str]:
+    async def _connect(self) -> tuple[Broker, str]:
         """Make sure that the guild is declared, and return a broker that is pinned to that server."""
         first = not self._generation
         broker = self._broker.twin() if first else self._broker.twin(patience=None)
@@ -137,16 +140,16 @@ class Worker:
 
     async def _serve(self, tenure: Tenure) -> BaseException | None:
         """Returns what ended the tenure, or None if the worker was told to stop."""
-        self.tenure, leaving = tenure, True
+        self.tenure, leaving, failed = tenure, True, tenure.tasks.failed
         try:
-            await _first(tenure.spawn(tenure.begin()), tenure.ended, self._stopping)
-            if not tenure.ended.done() and not self._stopping.is_set():
+            await _first(tenure.tasks.spawn(tenure.begin()), failed, self._stopping)
+            if not failed.done() and not self._stopping.is_set():
                 self._working.set()
-                self.log.info("Worker ready", agents=list(tenure.leases.hosts))
-                await _first(tenure.ended, self._stopping)
-                if not tenure.ended.done():
-                    await _first(tenure.spawn(tenure.leave()), tenure.ended)
-            error = tenure.ended.result() if tenure.ended.done() else None
+                self.log.info("Worker ready", agents=list(tenure.agents))
+                await _first(failed, self._stopping)
+                if not failed.done():
+                    await _first(tenure.tasks.spawn(tenure.leave()), failed)
+            error = failed.result() if failed.done() else None
             leaving = self._stopping.is_set() or not isinstance(error, ServerChanged)
             return error
         finally:

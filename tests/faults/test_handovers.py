@@ -89,7 +89,7 @@ async def test_a_cancel_that_meets_a_release_disturbs_no_other_partition(redis_u
                 await client.cancel(queued.conversation_id)
                 await eventually(lambda: queued.conversation_id in tenure.cancelled)
                 relay.resume()
-                await eventually(lambda: tenure.ended.done() or not tenure.committer.queue)
+                await eventually(lambda: tenure.tasks.failed.done() or not tenure.committer.queue)
                 await eventually(lambda: old._worker.healthy)
                 inn.closing.set()
                 await client.ask(f"inn/{FIRST}", Visit())

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from guild import Agent, Cancelled, ChatRequest, Context, Guild, QuestionClosed, UserProxyAgent, event, rpc
-from guild.journal.journal import Journal
+from guild.handling.checkpoints import Checkpoints
 from tests.support.guilds import spec_of
 from tests.support.scripted import Count, Go, Note, Resume, guild_of, leftovers, notes
 from tests.support.waiting import eventually
@@ -153,7 +153,7 @@ async def test_a_cancel_while_the_journal_loads_still_withdraws_its_question(red
         async def start(self, message: Go, ctx: Context) -> None:
             await ctx.ask_user("Well?", user_id="alice")
 
-    loading, load = asyncio.Event(), Journal.load
+    loading, load = asyncio.Event(), Checkpoints.load
 
     async def slow_the_first_time(journal):
         if not loading.is_set():
@@ -166,7 +166,7 @@ async def test_a_cancel_while_the_journal_loads_still_withdraws_its_question(red
     async with Guild.run(spec, redis_url) as guild:
         receipt = await guild.send("asker", Go())
         await guild.wait_idle(timeout=10)
-    monkeypatch.setattr(Journal, "load", slow_the_first_time)
+    monkeypatch.setattr(Checkpoints, "load", slow_the_first_time)
     async with Guild.run(spec, redis_url) as guild:
         await loading.wait()
         await guild.cancel(receipt.conversation_id)
@@ -191,7 +191,7 @@ async def test_a_rewind_to_before_the_first_state_doubles_nothing(redis_url, red
             conversation = await ctx.send("counter", Resume(), detach=True)
             await ctx.send("counter", Note())
             with redis_server.client() as client:  # A cancel whose signal is still on its way.
-                client.zadd(ctx._run.tenure.keys.cancelled, {conversation: 10**14})
+                client.zadd("guild:{test}:cancelled", {conversation: 10**14})
 
     async with Guild.run(spec_of(counter=Counter, front=Front), redis_url) as guild:
         await guild.send("front", Go())

@@ -10,11 +10,11 @@ class CheckFailed(GuildError, AssertionError):
     """A replayed handler did something else, or a message became a dead letter unnoticed."""
 
 
-class Verdict:
+class FirstFailure:
     def __init__(self) -> None:
         self.error: BaseException | None = None
         self._traceback: TracebackType | None = None
-        self._announced = self._interrupted = False
+        self._raised = self._interrupted = False
         self._test: asyncio.Task[object] | None = None
 
     def fail(self, error: BaseException) -> None:
@@ -32,11 +32,11 @@ class Verdict:
             self._test.uncancel()
         self._test = None
 
-    def announce(self) -> None:
+    def raise_once(self) -> None:
         """Raise the failure, once, with the traceback that it had in the handler."""
         __tracebackhide__ = True
-        if (error := self.error) and not self._announced:
-            self._announced = True
+        if (error := self.error) and not self._raised:
+            self._raised = True
             # Naming the cause keeps out of the report whatever the test itself met meanwhile.
             cause = error.__cause__ if error.__suppress_context__ else error.__context__
             raise error.with_traceback(self._traceback) from cause

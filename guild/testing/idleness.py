@@ -44,8 +44,8 @@ def _held_up(tenure: Tenure) -> set[_HeldUp] | None:
     if tenure.committer.queue:
         return None
     found = set()
-    for host in tenure.leases.hosts.values():
-        for instance in host.blocked:
+    for agent in tenure.agents.values():
+        for instance in agent.scheduler.blocked:
             first = instance.mailbox[0] if instance.mailbox else None
             if not isinstance(first, Delivery) or any(arrival.is_set() for arrival in instance.arrivals):
                 return None

@@ -1,0 +1,116 @@
+"""The checkpoints that wait for other agents, for the clock, or only for their own commit."""
+
+from collections.abc import Callable
+from typing import Any
+
+from guild.core.context import Targets
+from guild.core.durations import Duration, milliseconds
+from guild.core.errors import NoSpeakers
+from guild.core.ids import AgentId
+from guild.core.messages import DATA, Expected, encode
+from guild.core.outcomes import Gathered, unwrap
+from guild.core.protocols import Protocol
+from guild.handling.checkpoints import Checkpoints
+from guild.handling.outbox import check_cycle
+from guild.journal.values import digest_of
+from guild.outbound import gathering
+from guild.outbound.batch import Batch, Effect
+
+
+async def flush(checkpoints: Checkpoints) -> None:
+    await _commit_once(checkpoints, "flush")
+
+
+async def agree(checkpoints: Checkpoints) -> None:
+    reply = checkpoints.delivery.head.get("reply")
+    await _commit_once(checkpoints, "agree", lambda batch: batch.agree(reply) if reply else None)
+
+
+async def _commit_once(checkpoints: Checkpoints, kind: str, *effects: Effect) -> None:
+    entry, new = await checkpoints.recall(kind, "")
+    journal = checkpoints.journal
+    if new:
+        with journal.busy():
+            state = await checkpoints.snapshot()
+            journal.settle(entry, DATA, b"null")
+            await checkpoints.commit(state, entry, *effects)
+    await journal.outcome(entry)
+
+
+async def ask(
+    checkpoints: Checkpoints,
+    to: AgentId | str,
+    message: object,
+    expect: Expected,
+    timeout: Duration,
+    on_agree: Callable[[], object] | None = None,
+) -> Any:
+    outbox = checkpoints.outbox
+    (name, body), timeout_ms = encode(message, outbox.settings), milliseconds(timeout)
+    digest, target = digest_of(message), await outbox.resolve(to)
+    chain = [*outbox.head.get("chain", ()), outbox.address]
+    check_cycle(chain, target)
+    entry, new = await checkpoints.recall("ask", f"{name} to {target}", digest)
+    if new:
+        reply = checkpoints.timed_reply(entry, timeout_ms)
+        head = outbox.child_head(reply["id"], name)
+        head["reply"], head["ttl"], head["chain"] = reply, timeout_ms, chain
+
+        def deliver(batch: Batch) -> None:
+            batch.time_out_later(reply, f"{target} to answer {name}", outbox.head, timeout_ms)
+            batch.deliver(target.type, target.key, head, body)
+
+        checkpoints.commit(await checkpoints.snapshot(), entry, deliver)
+    outcome = await checkpoints.journal.outcome(entry, on_agree)
+    with checkpoints.blaming(entry):
+        return unwrap(outcome.name, outcome.body, expect)
+
+
+async def gather(
+    checkpoints: Checkpoints,
+    targets: Targets,
+    message: object,
+    expect: Expected,
+    timeout: Duration,
+    quorum: int | None,
+) -> Gathered[Any]:
+    encode(message, checkpoints.outbox.settings), milliseconds(timeout)  # A mistake here is not the targets'.
+    gathering.refuse_dialogue(targets)
+    if isinstance(targets, Protocol | str):
+        asked = await speakers(checkpoints, targets, message)
+    else:
+        asked = [await checkpoints.outbox.resolve(target) for target in gathering.listed(targets)]
+    return await gathering.gather(asked, lambda to: ask(checkpoints, to, message, expect, timeout), quorum)
+
+
+async def speakers(checkpoints: Checkpoints, protocol: Protocol | str, message: object) -> list[AgentId]:
+    """The other agents that speak a protocol. A replay gets the same ones, whoever has joined since."""
+    catalog, own = checkpoints.services.catalog, checkpoints.instance.agent_id
+    user = checkpoints.delivery.head.get("user")
+
+    async def look() -> list[str] | str:
+        await catalog.refresh()
+        try:
+            return list(map(str, gathering.find_speakers(catalog.directory, protocol, message, user, own)))
+        except NoSpeakers as error:
+            return str(error)
+
+    found = await checkpoints.remember("speakers", getattr(protocol, "name", str(protocol)), look)
+    if isinstance(found, str):
+        raise NoSpeakers(found)
+    return list(map(AgentId.from_str, found))
+
+
+async def sleep(checkpoints: Checkpoints, duration: Duration) -> None:
+    duration_ms, head = milliseconds(duration), checkpoints.delivery.head
+    entry, new = await checkpoints.recall("sleep", "")
+    if new:
+        reply = checkpoints.timed_reply(entry, duration_ms)
+        checkpoints.commit(
+            await checkpoints.snapshot(),
+            entry,
+            lambda batch: batch.answer_later(reply, DATA, b"null", head, duration_ms),
+        )
+    await checkpoints.journal.outcome(entry)
+    if duration_ms:
+        checkpoints.outbox.slept = entry.timer

@@ -1,0 +1,88 @@
+"""The calls that reach people's screens: messages, events and streamed pieces of an answer."""
+
+import asyncio
+
+from guild.core.envelope import Head
+from guild.core.errors import InvalidMessage, InvalidValue
+from guild.core.ids import check_length, check_text, check_user_id
+from guild.core.messages import check_size, encode
+from guild.core.outcomes import Deferred
+from guild.core.users import SystemAlert, UserChatRequest, UserChatResponse, UserMessage
+from guild.handling.interfaces import InstanceAccess
+from guild.handling.mailbox import Delivery
+from guild.handling.outbox import Outbox
+from guild.outbound.batch import CHUNK, RESET, Batch, Effect
+
+_PIECES_AHEAD = 256
+_SHOWN = (UserChatResponse, UserMessage, UserChatRequest, SystemAlert)
+
+
+def user_of(outbox: Outbox, user_id: str | None) -> str:
+    """The user who is named, or else the conversation's."""
+    user = outbox.head.get("user") if user_id is None else check_user_id(user_id)
+    if user is None:
+        raise InvalidValue("This conversation has no user. Say which one is meant, with user_id=.")
+    return check_length(user, outbox.settings.max_key_length)
+
+
+async def tell_user(outbox: Outbox, message: object, user_id: str | None) -> None:
+    if not isinstance(message, str | UserChatResponse | SystemAlert):
+        raise InvalidMessage(
+            f"tell_user takes text, a UserChatResponse or a SystemAlert, not {type(message)}."
+        )
+    user = user_of(outbox, user_id)
+    name, body = encode(
+        UserChatResponse(content=message) if isinstance(message, str) else message, outbox.settings
+    )
+    proxy = await outbox.services.catalog.proxy(user)
+    slot, new = await outbox.admit("tell_user", f"{name} to {user}", body)
+    if new:
+        head = outbox.child_head(outbox.id_of(slot), name)
+        head["user"] = user
+        outbox.effects.append(lambda batch: batch.deliver(proxy.id, user, head, body))
+
+
+async def show(outbox: Outbox, message: object, ends: Deferred | None) -> None:
+    if not isinstance(message, _SHOWN):
+        raise InvalidMessage(f"show takes one of the user message types, not {type(message)}.")
+    user, (name, body) = user_of(outbox, None), encode(message, outbox.settings)
+    conversation = ends.conversation_id if ends else outbox.head["conv"]
+    if not isinstance(conversation, str):
+        raise InvalidValue(f"{ends} names no conversation. Give ends= what ctx.defer() returned.")
+    _, new = await outbox.admit("show", name, body)
+    if new:
+        outbox.effects.append(lambda batch: batch.show(user, name, body, conversation, ends_turn=bool(ends)))
+
+
+async def stream(outbox: Outbox, delivery: Delivery, instance: InstanceAccess, text: str) -> None:
+    """A piece is committed at once and alone, since it is only a preview."""
+    outbox.life.check_alive()
+    if text == "":
+        return
+    body = check_size("The piece", check_text(text, "piece").encode(), outbox.settings)
+    if "stream" not in delivery.head:
+        return
+    effects = [_piece(delivery.head, CHUNK, body)]
+    if not outbox.pieces and instance.was_inherited(delivery):
+        effects.insert(0, _piece(delivery.head, RESET, b""))
+    outbox.pieces += 1
+    if outbox.pieces % _PIECES_AHEAD:
+        instance.queue(delivery, effects)
+        await asyncio.sleep(0)
+    else:
+        await instance.commit(delivery, effects)
+
+
+def reset_pieces(outbox: Outbox) -> list[Effect]:
+    """Clears what this run has streamed, before another run starts over."""
+    return [_piece(outbox.head, RESET, b"")] if outbox.pieces else []
+
+
+def _piece(head: Head, name: str, body: bytes) -> Effect:
+    def show(batch: Batch) -> None:
+        if head["stream"] == "user" and "user" in head:
+            batch.show(head["user"], name, body, head["conv"])
+        elif (reply := head.get("reply")) and "client" in reply:
+            batch.tell_client(reply, name, body)
+
+    return show

@@ -1,0 +1,116 @@
+"""All that a run may touch outside itself.
+
+A worker supplies these. A test can supply plain objects in their place, and needs no worker and no Redis.
+"""
+
+import asyncio
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from guild.core.envelope import Head
+from guild.core.settings import Settings
+from guild.handling.actor import Actor
+from guild.handling.mailbox import Delivery
+from guild.handling.policies import Budget
+from guild.outbound.batch import Effect
+from guild.outbound.catalog import Catalog
+from guild.outbound.clock import Clock
+from guild.spec.routes import Router
+from guild.streams.commands.worker_reads import WorkerReads
+
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
+
+
+class JournalListener(Protocol):
+    """Is told when somebody else has written to a journal, as an answer or a timer does."""
+
+    def look_at(self, *fields: str) -> None: ...
+
+    def look_at_everything(self) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Services:
+    """What all the runs of a worker share. None of it writes to Redis."""
+
+    guild_id: str
+    worker_id: str
+    settings: Settings
+    clock: Clock
+    catalog: Catalog
+    reads: WorkerReads
+    router: Router | None
+    """None if the guild has no routes."""
+    budget: Budget
+    cancelled: Container[str]
+    """The conversations that are known to be cancelled."""
+    journals: dict[str, JournalListener]
+    """Who listens to each journal, by its id."""
+    log: "FilteringBoundLogger"
+    stamp: Callable[[Head], None] | None
+    """Sees, and may add to, the head of each new message."""
+    fail: Callable[[BaseException], None]
+    """Reports an error that no message is to blame for. The worker then stops all its runs."""
+    is_worker_failure: Callable[[BaseException], bool]
+    """Whether an error in a handler only means that the worker is starting over."""
+
+
+class InstanceAccess(Protocol):
+    """The instance that a run belongs to: its object, its way to commit, its slot and its mailbox."""
+
+    agent_id: str
+    key: str
+    address: str
+    actor: Actor
+    arrivals: list[asyncio.Event]
+    """Each of these is set whenever a message arrives."""
+
+    @property
+    def partition_number(self) -> int: ...
+
+    @property
+    def last_read_at(self) -> float | None:
+        """When its inbox last brought messages, as a `monotonic()` time."""
+
+    def was_inherited(self, delivery: Delivery) -> bool:
+        """Whether an earlier owner of the partition may have started on this message."""
+
+    # Committing
+
+    def queue(self, delivery: Delivery, effects: Sequence[Effect]) -> None:
+        """Queue writes in the name of the message in hand. They are dropped if it is cancelled."""
+
+    def commit(
+        self,
+        delivery: Delivery,
+        effects: Sequence[Effect],
+        state: bytes | None = None,
+        takes: Delivery | None = None,
+    ) -> asyncio.Future[list[str]]:
+        """Queue writes, a new state and the removal of another message, all or none.
+
+        The future gets the guards that failed, once Redis has all of it.
+        """
+
+    async def drain(self) -> None:
+        """Wait until Redis has all that is queued."""
+
+    def save_progress(self, delivery: Delivery) -> Effect: ...
+
+    # The concurrency slot
+
+    def vacate_slot(self) -> None: ...
+
+    def occupy_slot(self) -> None: ...
+
+    async def wait_for_slot(self) -> None: ...
+
+    # The mailbox
+
+    async def search(self, wanted: Callable[[Delivery], bool], after: bytes) -> tuple[Delivery | None, bytes]:
+        """The first wanted message behind an entry, and the entry behind which to search next time."""
+
+    async def catch_up(self, until_ms: int) -> None:
+        """Wait briefly until the mailbox has what had arrived by this time."""

@@ -1,0 +1,61 @@
+"""Whether a run may go on: its time limit, and the reasons for which it is stopped."""
+
+import asyncio
+import math
+from time import monotonic
+from typing import Any, Literal
+
+Interruption = Literal["timeout", "superseded", "overruled", "abandoned"]
+"""Why a handler is stopped from outside.
+
+It is `overruled` when its message is ended for it, as by a cancel. It is `abandoned` when its message
+stays in the inbox for another run, as in a handover.
+"""
+
+
+class Lifecycle:
+    # These are defaults on the class because most runs change none, and one is made for each message.
+    interruption: Interruption | None = None
+    deadline = math.inf
+    """The `monotonic()` time at which the handler times out."""
+    failing = False
+    """Whether the handler has raised. Its other tasks may still be running."""
+    over = False
+    running_steps = 0
+    _time_left: float | None = None
+
+    def __init__(self, task: asyncio.Task[Any] | None) -> None:
+        self.task = task
+
+    def check_alive(self) -> None:
+        """A handler that swallows its interruption, or outlives its run, can still commit nothing."""
+        if self.over or self.failing or (self.interruption and not self._spared()):
+            raise asyncio.CancelledError
+
+    def interrupt(self, why: Interruption) -> None:
+        if why == "timeout" and self.interruption == "superseded":
+            self.interruption = "overruled"  # Its step has had all the time that it can get.
+        elif self.interruption != "abandoned" and not (why == "timeout" and self.interruption):
+            self.interruption = why
+        if why == "timeout":
+            self.deadline = math.inf
+        if self.task and not self._spared():
+            self.task.cancel()
+
+    def _spared(self) -> bool:
+        """A superseded handler goes on until its running steps have ended."""
+        return self.interruption == "superseded" and self.running_steps > 0
+
+    def stop_clock(self) -> bool:
+        """Time spent waiting does not count against the limit. Returns whether the clock was running."""
+        if self._time_left is not None:
+            return False
+        self._time_left, self.deadline = self.deadline - monotonic(), math.inf
+        return True
+
+    def start_clock(self) -> bool:
+        """Returns whether the clock had been stopped."""
+        if self._time_left is None:
+            return False
+        self.deadline, self._time_left = monotonic() + self._time_left, None
+        return True

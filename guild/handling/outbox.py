@@ -1,0 +1,154 @@
+"""The sends that a run has queued, and what every send needs: a number, an id, a head and an address."""
+
+import asyncio
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from guild.core.directory import instance_key
+from guild.core.envelope import FORMAT, Head
+from guild.core.errors import Deadlock, DefinitionError, LimitExceeded
+from guild.core.ids import AgentId, as_agent_id, check_length, derive_id
+from guild.core.outcomes import Deferred
+from guild.core.settings import MIB
+from guild.handling.interfaces import Services
+from guild.handling.lifecycle import Lifecycle
+from guild.journal.entries import Entry
+from guild.journal.journal import Journal
+from guild.outbound.batch import Effect
+
+_MOST_QUEUED_BYTES = 256 * MIB  # A commit must fit in Redis's query buffer.
+
+in_step: ContextVar[str | None] = ContextVar("in_step", default=None)
+"""The name of the step whose function is running."""
+
+
+class Send(NamedTuple):
+    """A queued send, as a journal would need to know it."""
+
+    slot: int
+    kind: str
+    target: str
+    body: bytes
+    root: bool
+
+
+class Outbox:
+    journal: Journal | None = None
+    """Set from the first checkpoint on, and in a replay."""
+    next_slot = 0
+    handed_on = False
+    """Whether somebody else is to answer the request."""
+    slept: str | None = None
+    """The timer of the last sleep, from which the conversation's limits count afresh."""
+    pieces = 0
+    """How many pieces of the answer have been streamed."""
+    _queued_bytes = 0
+
+    def __init__(self, head: Head, address: str, services: Services, life: Lifecycle) -> None:
+        """`head` is that of the message in hand, and `address` that of the instance that handles it."""
+        self.head = head
+        self.address = address
+        self.services = services
+        self.settings = services.settings
+        self.life = life
+        self.effects: list[Effect] = []
+        self._sends: list[tuple[int, str, str, bytes, bool]] = []
+
+    @property
+    def sends(self) -> list[Send]:
+        """Those since the last checkpoint."""
+        return list(map(Send._make, self._sends))
+
+    def take_all(self) -> list[Effect]:
+        """Empty the outbox for a checkpoint, and enter its sends in the journal."""
+        assert self.journal
+        for slot, kind, target, body, root in self._sends:
+            self.journal.add(Entry(slot, kind, target, derive_id(body.decode()), root, lenient=True))
+        effects, self.effects, self._sends, self._queued_bytes = self.effects, [], [], 0
+        return effects
+
+    async def admit(self, kind: str, target: str, body: bytes) -> tuple[int, bool]:
+        """A send's slot, and whether it is new. The caller adds a new one's effect to `effects`."""
+        root = self.is_root()
+        self.life.check_alive()
+        if self.journal:
+            call = Entry(0, kind, target, derive_id(body.decode()), root, lenient=True)
+            if sent := await self.journal.replay.claim(call):
+                return sent.slot, False
+        self._queued_bytes += len(body)
+        if self._queued_bytes > _MOST_QUEUED_BYTES:
+            raise LimitExceeded("max_sends", "The handler queued over 256 MiB. Call ctx.flush() on the way.")
+        slot = self.take_slot()
+        self._sends.append((slot, kind, target, body, root))
+        return slot, True
+
+    def take_slot(self) -> int:
+        """Number a new call. Slots are never reused, so neither are the ids that derive from them."""
+        counter = self.journal or self
+        slot = counter.next_slot
+        counter.next_slot += 1
+        if slot >= (most := self.settings.max_sends):
+            raise LimitExceeded("max_sends", f"The handler made over {most} sends and waits. Split the work.")
+        return slot
+
+    def id_of(self, slot: int) -> str:
+        head = self.head
+        return derive_id(f"{self.address}\n{head['id']}\n{head.get('revived', 0)}\n{slot}")
+
+    def is_root(self) -> bool:
+        """Whether the caller is the handler itself, and not a task that it started."""
+        if step := in_step.get():
+            raise DefinitionError(
+                f"The step {step!r} sends or waits, which a replay would skip. Do that after the step."
+            )
+        task = self.life.task
+        return task is not None and asyncio.current_task(task.get_loop()) is task
+
+    def child_head(self, message_id: str, name: str) -> Head:
+        """The head of a message that the one in hand causes."""
+        head = self.head
+        child: Head = {
+            "v": FORMAT,
+            "id": message_id,
+            "type": name,
+            "conv": head["conv"],
+            "sender": self.address,
+            "parent": head["id"],
+            "hops": 1 if self.slept else head.get("hops", 0) + 1,
+        }
+        if "user" in head:
+            child["user"] = head["user"]
+            if "turn" in head:
+                child["turn"] = head["turn"]
+        if spell := self.slept or head.get("spell"):
+            child["spell"] = spell
+        if stamp := self.services.stamp:
+            stamp(child)
+        return child
+
+    async def resolve(self, to: AgentId | str, on_behalf_of: Deferred | None = None) -> AgentId:
+        """The instance that an address means in this conversation. Raises `UnknownAgent`."""
+        target, user = as_agent_id(to), on_behalf_of.user_id if on_behalf_of else self.head.get("user")
+        catalog = self.services.catalog
+        agent = catalog.directory.agents.get(target.type) or await catalog.agent(target.type)
+        key = check_length(instance_key(agent, target.key, user), self.settings.max_key_length)
+        return target if key is target.key else AgentId(target.type, key)
+
+
+def check_cycle(chain: list[str], target: AgentId) -> None:
+    """Raise if the target is among the instances that wait for this request."""
+    if str(target) in chain:
+        cycle = " -> ".join([*chain[chain.index(str(target)) :], str(target)])
+        raise Deadlock(
+            f"This request would wait for itself: {cycle}. An instance that waits handles nothing "
+            "else; use send(reply_to=…), or another key."
+        )
+
+
+def change_conversation(head: Head, conversation: str, user: str | None) -> None:
+    head["conv"], head["hops"] = conversation, 0
+    head.pop("spell", None)
+    head.pop("turn", None)
+    head.pop("user", None)
+    if user:
+        head["user"] = user

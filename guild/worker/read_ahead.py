@@ -1,0 +1,65 @@
+"""Decides how far one agent's inboxes are read ahead of its handlers. This is the worker's backpressure."""
+
+from typing import Any
+
+from guild.core.settings import Settings
+from guild.streams.follower import Follower
+from guild.worker.committer import Committer
+from guild.worker.inbox import Inbox
+from guild.worker.scheduler import Scheduler
+
+_ENOUGH_READY = 128
+_MOST_SPILLED = 2_000_000
+
+
+class ReadAhead:
+    def __init__(
+        self, settings: Settings, scheduler: Scheduler[Any], committer: Committer, follower: Follower
+    ) -> None:
+        self.inboxes: list[Inbox] = []
+        self.loading = 0
+        """Instances whose state is being read."""
+        self.throttled = False
+        self._settings = settings
+        self._scheduler = scheduler
+        self._committer = committer
+        self._follower = follower
+
+    def room(self) -> tuple[int, int]:
+        """What is left of the read-ahead, in messages and in bytes."""
+        room, room_bytes = self._settings.read_ahead, self._settings.read_ahead_bytes
+        for inbox in self.inboxes:
+            room -= inbox.held
+            room_bytes -= inbox.held_bytes
+        return room, room_bytes
+
+    def regulate(self) -> None:
+        """Pause or resume the reading of the inboxes."""
+        read = self._should_read()
+        if read and not self.throttled:
+            return
+        self.throttled = not read
+        self._scheduler.on_none_ready = None if read else self.regulate
+        for inbox in self.inboxes:
+            if inbox.feed and read:
+                self._follower.resume(inbox.feed)
+            elif inbox.feed:
+                inbox.feed.paused = True
+
+    def _should_read(self) -> bool:
+        """Read while the read-ahead is under half full, or while what fills it cannot be worked on.
+
+        In the second case, messages for instances that already have some are spilled. That is how the
+        keys behind a flooded one keep moving.
+        """
+        settings, scheduler = self._settings, self._scheduler
+        if len(scheduler.blocked) >= settings.max_waiting:
+            return False
+        room, room_bytes = self.room()
+        if room * 2 > settings.read_ahead and room_bytes * 2 > settings.read_ahead_bytes:
+            return True
+        return (
+            len(scheduler.ready) + self.loading < (_ENOUGH_READY if room_bytes > 0 else 1)
+            and len(self._committer.queue) * 2 < settings.read_ahead
+            and sum(inbox.spilled for inbox in self.inboxes) < _MOST_SPILLED
+        )
