@@ -1,6 +1,6 @@
 """Builds the commits. One script call takes all that handlers have finished, while the next ones run.
 
-The committer knows a change only as data and two callbacks. Invariants:
+The committer knows a change only as data, and a listener with two callbacks. Invariants:
 - Changes reach Redis in the order they were queued, and one batch is in flight at a time.
 - An instance's next handler may build on a change that is still queued. So a change is never
   dropped alone: those of the same instance behind it are refused with it.
@@ -11,7 +11,7 @@ import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import orjson
 
@@ -31,6 +31,13 @@ from guild.worker.inbox import Inbox
 _MOST_CHANGES, _MOST_BYTES = 2048, 4 * MIB
 
 
+class ChangeListener(Protocol):
+    def committed(self) -> None: ...
+
+    def refused(self, changes: "list[Change]") -> None:
+        """Gets a change that cannot be committed, and all its later ones."""
+
+
 @dataclass(eq=False, slots=True)
 class Change:
     """Writes that belong together."""
@@ -40,9 +47,8 @@ class Change:
     """Its partition's lease must still be held."""
     conversation: str | None = None
     """It must not have been cancelled."""
-    committed: Callable[[], None] | None = None
-    refused: "Callable[[list[Change]], None] | None" = None
-    """Called with this change and all later ones that have the same callback, if it cannot be committed."""
+    listener: ChangeListener | None = None
+    """Set when later changes of the same listener build on this one."""
     removes: Delivery | None = None
     key: str = ""
     """The instance that `state` belongs to."""
@@ -125,24 +131,24 @@ class Committer:
         for change in changes:
             if change.removes and change.inbox:
                 change.inbox.let_go(change.removes)
-            if change.committed:
-                change.committed()
+            if change.listener:
+                change.listener.committed()
             if change.done:
                 settle(change.done, failed_guards)
         self._on_batch()
 
     def _refuse(self, cancelled: set[str]) -> None:
         """Take back what handlers did in conversations that were cancelled before it could be committed."""
-        refused: dict[Callable[[list[Change]], None], list[Change]] = {}
+        refused: dict[ChangeListener, list[Change]] = {}
         kept = []
         for change in self.queue:
-            if change.refused and (change.refused in refused or change.conversation in cancelled):
-                refused.setdefault(change.refused, []).append(change)
+            if change.listener and (change.listener in refused or change.conversation in cancelled):
+                refused.setdefault(change.listener, []).append(change)
             else:
                 kept.append(change)
         self.queue = kept
-        for callback, changes in refused.items():
-            callback(changes)
+        for listener, changes in refused.items():
+            listener.refused(changes)
         self._on_cancelled(cancelled)
 
 

@@ -135,7 +135,7 @@ class Instance:
                 cancelled = delivery.head["conv"] in self._services.cancelled
                 result = failures.overruled(failure, delivery, self.address, conversation_cancelled=cancelled)
                 change = self._last_change(delivery, result, monotonic())
-                change.committed = change.refused = None  # It is out of turn, so nothing builds on it.
+                change.listener = None  # It is out of turn, so nothing builds on it.
                 self._committer.add(change)
         elif self.run:
             self.run.life.interrupt("superseded" if failure.kind == "superseded" else "overruled")
@@ -178,7 +178,10 @@ class Instance:
                     self.run = self._crash_mark = None
                     if mark:
                         mark.let_others_run()
-                self._act_on(result, first, started, mark)
+                if isinstance(result, Finished):
+                    self.uncommitted += self._committer.add(self._last_change(first, result, started))
+                else:
+                    self._keep_message(result, first, started, mark)
                 # A failed TaskGroup leaves the task marked as cancelling, which no next handler may see.
                 if run.life.failing or (self.task and self.task.cancelling()):
                     break
@@ -200,10 +203,11 @@ class Instance:
             self._crash_mark = CrashMark(delivery, self.inbox, self._committer, alone, most)
         return self._crash_mark
 
-    def _act_on(self, result: Result, delivery: Delivery, started: float, mark: CrashMark | None) -> None:
-        if isinstance(result, Finished):
-            self._add(self._last_change(delivery, result, started))
-        elif isinstance(result, Retry):
+    def _keep_message(
+        self, result: Result, delivery: Delivery, started: float, mark: CrashMark | None
+    ) -> None:
+        """Act on a result that leaves the message first in line."""
+        if isinstance(result, Retry):
             row, progress = self._log_row(delivery, "retried", result.error, started), delivery.track()
             progress.failures, progress.crashes, progress.error = progress.failures + 1, 0, result.error
             progress.retry_at = self._services.clock.now_ms() + int(result.pause * 1000)
@@ -255,24 +259,13 @@ class Instance:
         state: bytes | None = None,
         removes: Delivery | None = None,
     ) -> Change:
-        """The instance goes on at once as if the change were committed. `_refused` takes that back."""
+        """The instance goes on at once as if the change were committed. `refused` takes that back."""
         if removes:
             self.mailbox.remove(removes)
             removes.finished = True
         before = self.actor.good
         written = self.actor.keep(state) if state else state
-        conversation = delivery.head["conv"]
-        return Change(
-            effects,
-            self.inbox,
-            conversation,
-            self._committed,
-            self._refused,
-            removes,
-            self.key,
-            written,
-            before,
-        )
+        return Change(effects, self.inbox, delivery.head["conv"], self, removes, self.key, written, before)
 
     def _last_change(self, delivery: Delivery, result: Finished, started: float) -> Change:
         head = delivery.head
@@ -296,12 +289,12 @@ class Instance:
     def _add(self, change: Change) -> None:
         self.uncommitted += self._committer.add(change)
 
-    def _committed(self) -> None:
+    def committed(self) -> None:
         self.uncommitted -= 1
         if not self.uncommitted:
             self._rest()
 
-    def _refused(self, changes: list[Change]) -> None:
+    def refused(self, changes: list[Change]) -> None:
         """Undo changes that will never be committed. Their messages are handled again."""
         self.uncommitted -= len(changes)
         undone = [change.removes for change in changes if change.removes]
