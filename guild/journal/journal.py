@@ -6,8 +6,8 @@ A journal does no I/O. It is given what Redis holds, and says what is to be writ
 - An outcome is written once.
 
 The hash's fields: `origin` (the state that the handler first saw), `time`, `next` (the first unused
-slot), `told`, and per slot `e` (entry), `o` (outcome), `a` (agreed) and `s` (when it was handed back:
-its place in that order, and the first slot unused by then).
+slot), `told`, and per slot `e` (entry), `o` (outcome), `d` (its details), `a` (agreed) and `s` (when it was
+handed back: its place in that order, and the first slot unused by then).
 """
 
 import asyncio
@@ -53,6 +53,7 @@ class Journal:
         """How many fields that others wrote it has heard of."""
         self.entries: dict[int, Entry] = {}
         self.outcomes: dict[int, Outcome] = {}
+        self.details: dict[int, bytes] = {}
         self.handed_back: dict[int, int] = {}
         """The slots whose outcome some run has been given, each with the first slot unused by then."""
         self.heard: set[str] = set()
@@ -77,6 +78,8 @@ class Journal:
         for field, value in sorted(fields.items(), key=lambda item: int(item[0][1:])):
             if field[0] == "e":
                 self.entries[int(field[1:])] = Entry(**orjson.loads(value))
+            elif field[0] == "d":
+                self.details[int(field[1:])] = value
             elif field[0] == "s":
                 turns.append((*map(int, value.split()), int(field[1:])))
             else:
@@ -106,10 +109,12 @@ class Journal:
         """It is saved, as it then is, by the next checkpoint."""
         self.entries[entry.slot] = self.unsaved[f"e{entry.slot}"] = entry
 
-    def settle(self, entry: Entry, name: str, body: bytes) -> None:
+    def settle(self, entry: Entry, name: str, body: bytes, details: bytes = b"") -> None:
         """Give an entry an outcome that came about in this worker. The next checkpoint saves it."""
         self.outcomes[entry.slot] = outcome = Outcome(self._owner.now_ms(), name, body)
         self.unsaved[f"o{entry.slot}"] = outcome.to_bytes()
+        if details:
+            self.details[entry.slot] = self.unsaved[f"d{entry.slot}"] = details
 
     def take_unsaved(self) -> Fields:
         """The fields that a checkpoint must write."""
@@ -138,7 +143,7 @@ class Journal:
             if slot >= since and slot not in dropped and f"e{slot}" not in self.unsaved:
                 entry.optional, entry.failed_in = True, entry.failed_in or attempt
                 later[f"e{slot}"] = orjson.dumps(entry).decode()
-        return [f"{letter}{slot}" for slot in dropped for letter in "eoas"], later
+        return [f"{letter}{slot}" for slot in dropped for letter in "eoasd"], later
 
     # Hearing
 

@@ -33,6 +33,15 @@ def digest_of(*values: object) -> str:
     return derive_id(_spelled(values, 64))
 
 
+def bound_digest(fn: Callable[..., Any]) -> str:
+    """A digest of the arguments that `functools.partial` has bound, or "" if there are none."""
+    args: tuple[object, ...] = ()
+    keywords: dict[str, object] = {}
+    while isinstance(fn, partial):
+        fn, args, keywords = fn.func, fn.args + args, fn.keywords | keywords
+    return digest_of(args, keywords) if args or keywords else ""
+
+
 def _spelled(value: object, depth: int) -> str:
     if isinstance(value, Enum):
         value = value.value
@@ -66,7 +75,7 @@ def _given_fields(message: Any) -> Iterator[tuple[str, object]]:
             yield name, value
 
 
-def write_result(fn: Callable[..., Any], result: object, settings: Settings) -> tuple[str, bytes]:
+def write_result(fn: Callable[..., Any], result: object, settings: Settings) -> tuple[str, bytes, bytes]:
     """By the function's return annotation; without one, by the result's own class, or as JSON data."""
     annotation, name = _returns(fn), DATA
     if annotation is Any and is_message_class(type(result)):
@@ -75,25 +84,27 @@ def write_result(fn: Callable[..., Any], result: object, settings: Settings) -> 
         body = codec_for(annotation).dump(result, settings.max_nesting)
     except InvalidMessage as error:
         raise InvalidMessage(f"The step ran, but its result cannot be recorded. {error}") from None
-    return name, check_size("The step's result", body, settings)
+    return name, check_size("The step's result", body, settings), b""
 
 
-def read_result(fn: Callable[..., Any], name: str, body: bytes) -> Any:
+def read_result(fn: Callable[..., Any], name: str, body: bytes, details: bytes) -> Any:
     """The first run gets its result through here too, so it has the same type on every run."""
     cls = None if name == DATA else _loaded_class(name, BaseModel)
     return codec_for(cls if is_message_class(cls) else _returns(fn)).load(body)
 
 
-def write_error(error: BaseException) -> bytes:
+def write_error(error: BaseException, settings: Settings) -> tuple[bytes, bytes]:
     args = error.args if all(isinstance(arg, str | int | None) for arg in error.args) else None
     try:
-        return orjson.dumps([_path(type(error)), args, describe(error)])
+        return orjson.dumps([_path(type(error)), args, describe(error)]), b""
     except TypeError:
-        return orjson.dumps([_path(type(error)), None, describe(error)])
+        return orjson.dumps([_path(type(error)), None, describe(error)]), b""
 
 
-def read_error(body: bytes) -> Exception:
+def read_error(body: bytes, details: bytes, original: Exception | None = None) -> Exception:
     """An exception of the recorded class and arguments. Attributes that do not follow from those are lost."""
+    if original is not None:
+        return original
     path, args, text = orjson.loads(body)
     cls = _loaded_class(path, Exception)
     if cls and issubclass(cls, Exception):

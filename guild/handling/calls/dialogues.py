@@ -158,14 +158,14 @@ class _Session(Session):
                     await self._try_move(entry, message, opening)
             except DialogueError as error:
                 journal.add(entry)
-                journal.settle(entry, values.RAISED, values.write_error(error))
+                journal.settle(entry, values.RAISED, *values.write_error(error, checkpoints.outbox.settings))
                 if isinstance(error, DialogueClosed | StaleMove):
                     # Losing a race is nobody's mistake, so what the handler did before it stands.
                     await checkpoints.commit(await checkpoints.snapshot(), None)
         outcome = await journal.outcome(entry)
         if outcome.name == values.RAISED:
             with checkpoints.blaming(entry):
-                refusal = values.read_error(outcome.body)
+                refusal = values.read_error(outcome.body, journal.details.get(entry.slot, b""))
                 self.open = self.open and not isinstance(refusal, DialogueClosed)
                 raise refusal
         node, is_open = orjson.loads(outcome.body)

@@ -35,10 +35,11 @@ async def step(checkpoints: Checkpoints, name: str, fn: Callable[..., Any], args
             await checkpoints.commit(await checkpoints.snapshot(), entry if new else None)
             raised = await _run(checkpoints, entry, fn, args)
     outcome = await journal.outcome(entry)
+    details = journal.details.get(entry.slot, b"")
     with checkpoints.blaming(entry):
         if outcome.name == values.RAISED:
-            raise raised or values.read_error(outcome.body)
-        return values.read_result(fn, outcome.name, outcome.body)
+            raise values.read_error(outcome.body, details, raised)
+        return values.read_result(fn, outcome.name, outcome.body, details)
 
 
 async def _run(
@@ -56,7 +57,9 @@ async def _run(
         result = await result if inspect.isawaitable(result) else result
         journal.settle(entry, *values.write_result(fn, result, checkpoints.outbox.settings))
     except Exception as error:
-        journal.settle(entry, values.RAISED, values.write_error(raised := error))
+        journal.settle(
+            entry, values.RAISED, *values.write_error(raised := error, checkpoints.outbox.settings)
+        )
     finally:
         in_step.reset(token)
         life.running_steps -= 1
