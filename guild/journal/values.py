@@ -38,7 +38,8 @@ def bound_digest(fn: Callable[..., Any]) -> str:
     args: tuple[object, ...] = ()
     keywords: dict[str, object] = {}
     while isinstance(fn, partial):
-        fn, args, keywords = fn.func, fn.args + args, fn.keywords | keywords
+        args, keywords = fn.args + args, fn.keywords | keywords
+        fn = fn.func
     return digest_of(args, keywords) if args or keywords else ""
 
 
