@@ -6,14 +6,12 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from guild.client.connection import Connection
-from guild.client.dead_letters import DeadLetter, read_dead_letter
+from guild.client.dead_letters import DeadLetter, find_each, gone, read_dead_letter
 from guild.core.errors import InvalidMessage, NotFound
 from guild.core.settings import MIB
-from guild.streams.broker import entry_order
 from guild.streams.commands import logs
 
 _NEWEST = 1000
-_AT_ONCE = 200
 
 
 @dataclass(slots=True)
@@ -26,44 +24,56 @@ class BulkResult:
 
 
 async def newest_letters(connection: Connection, most: int = _NEWEST) -> list[DeadLetter]:
-    """Return the newest dead letters first: `most` of them, or fewer if they are large."""
-    entries = await logs.sample(
+    """Return the newest dead letters first, without payloads: `most` of them, or fewer if they are large."""
+    entries, _ = await logs.sample(
         connection.broker, connection.keys.dead, most, newest_first=True, most_bytes=4 * MIB
     )
     return [read_dead_letter(entry) for entry in entries]
 
 
 async def matching(
-    connection: Connection, agent: str | None, reason: str | None
+    connection: Connection, agent: str | None, reason: str | None, *, payloads: bool
 ) -> AsyncIterator[DeadLetter]:
     """Yield the dead letters that match, oldest first.
 
     Those added after the call are left out, because one that is retried may fail again at once.
     """
     broker, stream = connection.broker, connection.keys.dead
-    if last := await broker.last_entry(stream):
-        async for entry in broker.entries(stream):
-            if entry_order(entry[0]) > entry_order(last[0]):
-                return
-            letter = read_dead_letter(entry)
-            if agent in (None, letter.agent.type, str(letter.agent)) and reason in (None, letter.reason):
-                yield letter
+    last, _ = await logs.sample(broker, stream, 1, newest_first=True)
+    if not last:
+        return
+    async for page in logs.pages(broker, stream, whole=False, until=last[0][0]):
+        letters = [
+            letter
+            for letter in map(read_dead_letter, page)
+            if agent in (None, letter.agent.type, str(letter.agent)) and reason in (None, letter.reason)
+        ]
+        if payloads:
+            found = find_each(connection, [letter.id for letter in letters], whole=True)
+            letters = [read_dead_letter(entry) async for entries in found for entry in entries]
+        for letter in letters:
+            yield letter
 
 
-async def apply_to_each(action: Callable[[str], Awaitable[None]], ids: Iterable[str]) -> BulkResult:
+async def apply_to_each(
+    connection: Connection, action: Callable[[Connection, str], Awaitable[None]], ids: Iterable[str]
+) -> BulkResult:
     """Apply an action to each id in order. One that is gone or unreadable does not stop the others."""
     result, distinct = BulkResult(), list(dict.fromkeys(ids))
 
     async def apply(letter_id: str) -> None:
         try:
-            await action(letter_id)
+            await action(connection, letter_id)
         except (NotFound, InvalidMessage) as error:
             result.errors[letter_id] = str(error)
         else:
             result.done.append(letter_id)
 
-    for start in range(0, len(distinct), _AT_ONCE):
-        await asyncio.gather(*map(apply, distinct[start : start + _AT_ONCE]))
+    # An action may hold its whole letter, so only those that fit into one page run together.
+    async for page in find_each(connection, distinct, whole=False):
+        await asyncio.gather(*(apply(entry_id.decode()) for entry_id, _ in page))
+    tried = {*result.done, *result.errors}
+    result.errors |= {each: str(gone(each)) for each in distinct if each not in tried}
     return result
 
 

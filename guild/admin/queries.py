@@ -1,7 +1,6 @@
 """`Admin`: the questions that an operator asks of a guild."""
 
 from collections.abc import AsyncIterator, Iterable
-from functools import partial
 
 from guild.admin import traffic
 from guild.admin.dead_letters import BulkResult, apply_to_each, matching, newest_letters
@@ -71,10 +70,10 @@ class Admin:
         return trace
 
     async def dead_letters(
-        self, *, agent: str | None = None, reason: str | None = None
+        self, *, agent: str | None = None, reason: str | None = None, payloads: bool = True
     ) -> AsyncIterator[DeadLetter]:
         """Yield the present dead letters, oldest first. `agent` is an agent or an instance."""
-        async for letter in matching(await self._refreshed(), agent, reason):
+        async for letter in matching(await self._refreshed(), agent, reason, payloads=payloads):
             yield letter
 
     async def newest_dead_letters(self, most: int) -> list[DeadLetter]:
@@ -84,7 +83,7 @@ class Admin:
         return read_dead_letter(await dead_letters.find(await self._refreshed(), letter_id))
 
     async def retry_dead(self, ids: Iterable[str]) -> BulkResult:
-        return await apply_to_each(partial(dead_letters.retry, await self._refreshed()), ids)
+        return await apply_to_each(await self._refreshed(), dead_letters.retry, ids)
 
     async def discard_dead(self, ids: Iterable[str]) -> BulkResult:
-        return await apply_to_each(partial(dead_letters.discard, await self._refreshed()), ids)
+        return await apply_to_each(await self._refreshed(), dead_letters.discard, ids)

@@ -20,6 +20,7 @@ from guild.streams.broker import entry_order
 from guild.streams.commands import handled_log, instances, logs, timers
 
 _FRONT = 32
+_LEAST_SHARE = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,8 +155,9 @@ async def _retries(
     inboxes: Sequence[Inbox], waiting: Mapping[str, Unfinished], most: int
 ) -> tuple[list[Unfinished], Counter[str], bool]:
     """The oldest messages that are being retried, how many each agent has, and whether some went unread."""
-    share = max(MOST_RECORDS // max(len(inboxes), 1), 1000)
-    samples = await asyncio.gather(*(inbox.progress_records(share) for inbox in inboxes))
+    backlog = sum(inbox.length for inbox in inboxes)
+    shares = {inbox: max(MOST_RECORDS * inbox.length // backlog, _LEAST_SHARE) for inbox in inboxes}
+    samples = await asyncio.gather(*(inbox.progress_records(share) for inbox, share in shares.items()))
     failed = [
         (inbox, entry_id)
         for inbox, records in zip(inboxes, samples, strict=True)
@@ -167,5 +169,8 @@ async def _retries(
     return (
         [message for messages in found for message in messages if message.state == "retrying"],
         Counter(inbox.agent for inbox, _ in failed),
-        any(len(records) == share for records in samples),
+        any(
+            len(records) == shares[inbox] < inbox.length
+            for inbox, records in zip(inboxes, samples, strict=True)
+        ),
     )

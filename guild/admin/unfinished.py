@@ -75,7 +75,7 @@ class Inbox:
         return {entry_id: _read_progress(record) for entry_id, record in records.items()}
 
     async def peek(self, most: int, *, newest_first: bool = False) -> Peek:
-        entries = await logs.sample(self.connection.broker, self._stream, most, newest_first=newest_first)
+        entries, _ = await logs.sample(self.connection.broker, self._stream, most, newest_first=newest_first)
         return Peek(self._arrival(entries[0][0]) if entries else None, await self._explain(entries))
 
     def _arrival(self, entry_id: bytes) -> datetime:
@@ -83,9 +83,8 @@ class Inbox:
 
     async def look_up(self, entry_ids: Iterable[bytes]) -> list[Unfinished]:
         """Describe the messages with these entry ids, except those that were finished meanwhile."""
-        broker = self.connection.broker
-        found = await asyncio.gather(*(logs.find(broker, self._stream, each) for each in entry_ids))
-        return await self._explain([entry for entry in found if entry])
+        pages = logs.find(self.connection.broker, self._stream, list(entry_ids), whole=False)
+        return [message async for page in pages for message in await self._explain(page)]
 
     async def _explain(self, entries: Sequence[Entry]) -> list[Unfinished]:
         if not entries:

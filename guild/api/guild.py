@@ -346,12 +346,7 @@ class Guild:
 
     async def dead_letters(self, *, limit: int | None = None) -> list[DeadLetter]:
         """Oldest first."""
-        letters: list[DeadLetter] = []
-        async for entry in self._connection.broker.entries(self._connection.keys.dead):
-            if len(letters) == limit:
-                break
-            letters.append(dead_letters.read_dead_letter(entry))
-        return letters
+        return await dead_letters.oldest(self._connection, limit)
 
     async def retry_dead(self, id: str) -> None:
         """Put a dead letter back at the end of its inbox. Its handler starts from the beginning."""

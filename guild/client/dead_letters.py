@@ -1,6 +1,7 @@
 """Messages that could not be handled: listing, retrying and discarding them."""
 
 import re
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -16,6 +17,8 @@ from guild.outbound.batch import Batch
 from guild.outbound.clock import moment
 from guild.streams.broker import Entry, as_dict, entry_order
 from guild.streams.commands import logs
+
+_ID = r"(0|[1-9][0-9]{0,17})-(0|[1-9][0-9]{0,17})"
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +65,12 @@ def read_dead_letter(entry: Entry) -> DeadLetter:
     )
 
 
+async def oldest(connection: Connection, limit: int | None) -> list[DeadLetter]:
+    most = None if limit is None or limit < 0 else limit
+    pages = logs.pages(connection.broker, connection.keys.dead, whole=True, most=most)
+    return [read_dead_letter(entry) async for page in pages for entry in page]
+
+
 async def retry(connection: Connection, letter_id: str) -> None:
     """Put a dead letter at the end of its inbox. Its attempts and its conversation's limits start anew."""
     fields = as_dict((await find(connection, letter_id))[1])
@@ -78,20 +87,26 @@ async def retry(connection: Connection, letter_id: str) -> None:
         return guard
 
     if not await connection.writer.submit(requeue):
-        raise _gone(letter_id)
+        raise gone(letter_id)
 
 
 async def discard(connection: Connection, letter_id: str) -> None:
-    await find(connection, letter_id)
+    await find(connection, letter_id, whole=False)
     await connection.writer.submit(lambda batch: batch.remove_entries(batch.keys.dead, [letter_id]))
 
 
-async def find(connection: Connection, letter_id: str) -> Entry:
-    well_formed = re.fullmatch(r"[0-9]{1,18}-[0-9]{1,18}", str(letter_id))
-    if well_formed and (found := await logs.find(connection.broker, connection.keys.dead, letter_id)):
-        return found
-    raise _gone(letter_id)
+async def find(connection: Connection, letter_id: str, *, whole: bool = True) -> Entry:
+    found = [entry async for page in find_each(connection, [letter_id], whole=whole) for entry in page]
+    if not found:
+        raise gone(letter_id)
+    return found[0]
 
 
-def _gone(letter_id: str) -> NotFound:
+def find_each(connection: Connection, ids: Iterable[str], *, whole: bool) -> AsyncIterator[list[Entry]]:
+    """The dead letters with these ids, a page at a time. An id that names none is passed over."""
+    well_formed = [each for each in ids if re.fullmatch(_ID, str(each))]
+    return logs.find(connection.broker, connection.keys.dead, well_formed, whole=whole)
+
+
+def gone(letter_id: str) -> NotFound:
     return NotFound(f"There is no dead letter {letter_id!r}. It may have been retried, discarded or expired.")

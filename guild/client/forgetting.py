@@ -1,7 +1,7 @@
 """Removes all that a guild keeps for one user."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from guild.core.messages import RawMessage
 from guild.core.outcomes import FAILURE
 from guild.outbound.batch import Batch, Effect, failure_body
 from guild.streams.broker import as_dict
-from guild.streams.commands import logs, users
+from guild.streams.commands import logs, timers, users
 from guild.streams.commands.handled_log import LOG_COLUMNS
 
 _TIMEOUT = 60.0
@@ -60,12 +60,18 @@ async def forget(connection: Connection, user: str) -> None:
             await submit(partial(_drop_state, agent, user))
 
     addresses = {f"{agent}/{user}" for agent in own}
-    async for timer_id, written in connection.broker.scan(keys.timer_data):
-        timer = orjson.loads(written)
-        if timer["kind"] == "deliver" and timer["agent"] in own and timer["key"] == user:
-            await submit(partial(_drop_delayed, timer_id.decode(), timer["head"]["conv"]))
-        elif timer["kind"] == "outcome" and timer["reply"].get("inbox") in addresses:
-            await submit(partial(Batch.remove_timer, timer_id=timer_id.decode()))
+
+    def drop_timers(page: dict[bytes, bytes]) -> Iterator[Effect]:
+        for timer_id, written in page.items():
+            timer = orjson.loads(written)
+            if timer["kind"] == "deliver" and timer["agent"] in own and timer["key"] == user:
+                yield partial(_drop_delayed, timer_id.decode(), timer["head"]["conv"])
+            elif timer["kind"] == "outcome" and timer["reply"].get("inbox") in addresses:
+                yield partial(Batch.remove_timer, timer_id=timer_id.decode())
+
+    # Timers and logs have no index by user, so all of them are read, a page at a time.
+    async for page in timers.pages(connection.broker):
+        await asyncio.gather(*map(submit, drop_timers(page)))
 
     def is_theirs(fields: dict[bytes, bytes]) -> bool:
         addressed = fields[b"key"] == user.encode() and fields.get(b"agent", b"").decode() in own
@@ -76,11 +82,12 @@ async def forget(connection: Connection, user: str) -> None:
 
     await _purge(connection, keys.dead, is_theirs)
     await _purge(connection, keys.handled, names_them)
-    for topic in await logs.topics(connection.broker):
+    async for topic in logs.topics(connection.broker):
         await _purge(connection, keys.topic_log(topic), is_theirs)
 
-    kept = await users.kept_answer_keys(connection.broker, user)
-    for key in (keys.events(user), keys.pieces(user), keys.kept_for(user), *kept):
+    async for key in users.kept_answer_keys(connection.broker, user):
+        await submit(partial(Batch.delete, key=key))
+    for key in (keys.events(user), keys.pieces(user), keys.kept_for(user)):
         await submit(partial(Batch.delete, key=key))
 
 
@@ -111,8 +118,10 @@ def _head(fields: dict[bytes, bytes]) -> dict[str, Any]:
 
 
 async def _purge(connection: Connection, stream: str, unwanted: Callable[[dict[bytes, bytes]], bool]) -> None:
-    entry_ids = [
-        entry_id async for entry_id, fields in connection.broker.entries(stream) if unwanted(as_dict(fields))
-    ]
-    if entry_ids:
-        await connection.writer.submit(lambda batch: batch.remove_entries(stream, entry_ids))
+    async for page in logs.pages(connection.broker, stream, whole=False):
+        if entry_ids := [entry_id for entry_id, fields in page if unwanted(as_dict(fields))]:
+            await connection.writer.submit(partial(_remove_entries, stream, entry_ids))
+
+
+def _remove_entries(stream: str, entry_ids: list[bytes], batch: Batch) -> None:
+    batch.remove_entries(stream, entry_ids)

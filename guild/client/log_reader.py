@@ -9,11 +9,10 @@ from typing import Generic, Self, TypeVar
 from guild.client.connection import Connection
 from guild.core.errors import CursorExpired, InvalidValue
 from guild.streams.broker import Entry, entry_order
-from guild.streams.commands.logs import length, newest, oldest
+from guild.streams.commands.logs import length, sample, since
 
 T = TypeVar("T")
 
-_PAGE = 100
 _ENTRY_ID = re.compile(r"0|[0-9]{1,18}-[0-9]{1,18}")
 
 
@@ -32,12 +31,17 @@ class LogReader(Generic[T]):
         *,
         cap: int,
         read: Callable[[list[bytes], str], T | None],
+        source: str | None = None,
     ) -> None:
-        """`read` gets an entry's fields and its cursor, and returns None to pass over it."""
+        """`read` gets an entry's fields and its cursor, and returns None to pass over it.
+
+        With a `source`, the events of a topic's other sources reach `read` without their bodies.
+        """
         self._connection = connection
         self._logs = logs
         self._cap = cap
         self._read = read
+        self._source = source
         self._items: deque[T] = deque()
         self._grown = asyncio.Event()
         self._grown.set()
@@ -46,7 +50,9 @@ class LogReader(Generic[T]):
         self._from_oldest = after == "0"
         self._cursors = [] if after is None else _parse_cursor(after, len(logs))
         # The starting point is read now. This client's later sends wait for that read, so none is missed.
-        self._ends = [] if self._resumed else [newest(connection.broker, log, 1) for log in logs]
+        self._ends = (
+            [] if self._resumed else [sample(connection.broker, log, 1, newest_first=True) for log in logs]
+        )
         for end in self._ends:
             connection.writer.after(end)
 
@@ -71,7 +77,7 @@ class LogReader(Generic[T]):
     async def start(self) -> str:
         """Fix the starting point without waiting for an item, and return the cursor of all that is read."""
         if not self._cursors:
-            ends = [await asyncio.shield(end) for end in self._ends]
+            ends = [(await asyncio.shield(end))[0] for end in self._ends]
             self._cursors = [end[0][0].decode() if end else "0" for end in ends]
         if not self._watching:
             await self._connection.listener.watch(self._logs, self._grown)
@@ -83,8 +89,9 @@ class LogReader(Generic[T]):
         self._grown.set()
 
     async def _fetch(self) -> None:
-        pages = await self._connection.broker.since(dict(zip(self._logs, self._cursors, strict=True)), _PAGE)
-        await self._check_for_gap(pages[0])
+        cursors = dict(zip(self._logs, self._cursors, strict=True))
+        pages = await since(self._connection.broker, cursors, self._source)
+        await self._check_for_gap(pages[0][0])
         self._resumed = self._from_oldest = False
         # A full page may be followed by entries that come before the end of the other pages.
         # On a tie the later log goes first: the pieces of an answer come before the answer.
@@ -93,16 +100,16 @@ class LogReader(Generic[T]):
                 (entry_order(entry_id)[0], -index, entry_order(entry_id)[1], entry_id, fields)
                 for entry_id, fields in page
             ]
-            for index, page in enumerate(pages)
+            for index, (page, _) in enumerate(pages)
         ]
-        horizon = min((page[-1] for page in ranked if len(page) == _PAGE), default=None)
+        horizon = min((page[-1] for page, (_, full) in zip(ranked, pages, strict=True) if full), default=None)
         if horizon:
             self._grown.set()
         for entry in sorted(entry for page in ranked for entry in page):
             _, rank, _, entry_id, fields = entry
             if horizon and entry > horizon:
                 break
-            if entry_id.decode() != self._cursors[-rank]:
+            if fields:  # The entry at the cursor has none.
                 self._cursors[-rank] = entry_id.decode()
                 if (item := self._read(fields, "_".join(self._cursors))) is not None:
                     self._items.append(item)
@@ -111,7 +118,7 @@ class LogReader(Generic[T]):
         cursor, log, broker = self._cursors[0].encode(), self._logs[0], self._connection.broker
         if self._from_oldest or (page[0][0] == cursor if page else cursor == b"0"):
             return
-        first = await oldest(broker, log, 1)
+        first, _ = await sample(broker, log, 1)
         if first and entry_order(first[0][0]) <= entry_order(cursor):
             return
         # A log that began, or began again, while this reader followed it has lost nothing unless it is full.

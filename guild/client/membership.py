@@ -75,7 +75,7 @@ async def _dead_letter_partition(connection: Connection, agent: AgentInfo, numbe
                 error = f"The agent {agent.id!r} was removed. Add it again, and retry this dead letter."
                 batch.add_dead_letter(agent.id, key, head, body, reason="unknown_agent", error=error)
 
-    while page := await logs.oldest(broker, inbox, 200):
+    async for page in logs.pages(broker, inbox, whole=True):
         await connection.writer.submit(partial(move_to_dead_letters, page))
     async for _, record in broker.scan(progress):
         if journal_id := orjson.loads(record)["journal"]:

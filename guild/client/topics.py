@@ -36,4 +36,5 @@ def listen(connection: Connection, topic: TopicId | str, after: str | None) -> L
         return TopicEvent(head["type"], payload, sender, cursor, topic_id, head["id"], head["conv"])
 
     log = connection.keys.topic_log(wanted.type)
-    return LogReader(connection, [log], after, cap=connection.settings.topic_log_length, read=read)
+    cap, only = connection.settings.topic_log_length, None if any_source else wanted.source
+    return LogReader(connection, [log], after, cap=cap, read=read, source=only)

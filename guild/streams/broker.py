@@ -67,6 +67,8 @@ class Broker:
         }
         self._pipeline = Pipeline(self.link())
         self.call = self._pipeline.call
+        self._cancel_search: tuple[bytes, bytes] = (b"", b"0")
+        """How far `work_left` has looked for waiting handlers that were cancelled, and for which cancels."""
 
     def link(self, **options: Any) -> Link:
         """Make a new link, which connects on first use and closes with the broker."""
@@ -205,8 +207,17 @@ class Broker:
     async def work_left(self, version: str, inboxes: Sequence[str]) -> tuple[int, list[int]] | None:
         """The count of what is queued or running, and each inbox's length. None if `version` is stale."""
         k = self.keys
-        reply = await self._run("idle", (k.meta, k.timers, k.waiting, k.cancelled, *inboxes), version)
-        return None if isinstance(reply, bytes) else (reply[0], reply[1])
+        keys = (k.meta, k.timers, k.waiting, k.cancelled, *inboxes)
+        reply = await self._run("idle", keys, version, *self._cancel_search)
+        # Only the first call restarts the search for new cancels, or a flow of them could keep it going.
+        cancels = reply[2]
+        while not isinstance(reply, bytes):
+            work, lengths, _, cursor = reply
+            self._cancel_search = (cancels, cursor)
+            if work or cursor == b"done":
+                return work, lengths
+            reply = await self._run("idle", keys, version, b"", cursor)
+        return None
 
     async def sweep(self, dead_letter_ttl_ms: int) -> tuple[int, int]:
         """Remove expired dead letters and cancels. Returns how many letters went, and cancels remain."""
@@ -218,27 +229,17 @@ class Broker:
         """End the blocking read that includes this wakeup stream."""
         return self._run("wakeup", (stream,))
 
-    async def since(self, cursors: Mapping[str, str], most: int) -> list[list[Entry]]:
-        """Each log's entries from its cursor on, that one included."""
-        return list(await self._run("since", list(cursors), most, *cursors.values()))
-
     async def last_entry(self, stream: str) -> Entry | None:
         entries: list[Entry] = await self.call("XREVRANGE", stream, "+", "-", "COUNT", 1)
         return entries[0] if entries else None
 
-    async def entries(self, stream: str) -> AsyncIterator[Entry]:
-        """A whole stream, a page at a time."""
-        start = b"-"
-        while page := await self.call("XRANGE", stream, start, "+", "COUNT", 200):
-            for entry in page:
-                yield entry
-            start = b"(" + page[-1][0]
-
-    async def scan(self, key: str, command: str = "HSCAN") -> AsyncIterator[tuple[bytes, bytes]]:
+    async def scan(
+        self, key: str, command: str = "HSCAN", count: int = 1000
+    ) -> AsyncIterator[tuple[bytes, bytes]]:
         """A whole hash or sorted set, a page at a time. An item can come twice."""
         cursor = b"0"
         while True:
-            cursor, page = await self.call(command, key, cursor, "COUNT", 1000)
+            cursor, page = await self.call(command, key, cursor, "COUNT", count)
             for item in as_dict(page).items():
                 yield item
             if not int(cursor):

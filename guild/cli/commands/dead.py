@@ -62,7 +62,7 @@ def list_letters(
 
     async def call(guild: "Guild") -> list["DeadLetter"]:
         letters: list[DeadLetter] = []
-        async for letter in admin_of(guild).dead_letters(agent=agent, reason=reason):
+        async for letter in admin_of(guild).dead_letters(agent=agent, reason=reason, payloads=as_json):
             if len(letters) == limit and not everything:
                 output.complain(f"These are only the oldest {limit}. --all lists the rest too.")
                 break
@@ -154,7 +154,10 @@ def _choose(
         )
 
     async def matching(guild: "Guild") -> list[str]:
-        return [letter.id async for letter in admin_of(guild).dead_letters(agent=agent, reason=reason)]
+        return [
+            letter.id
+            async for letter in admin_of(guild).dead_letters(agent=agent, reason=reason, payloads=False)
+        ]
 
     return ids or as_operator(source, url, matching)
 

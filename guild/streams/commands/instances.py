@@ -43,7 +43,7 @@ async def count_waiting(broker: Broker) -> int:
 async def _sample(broker: Broker, key: str, most: int) -> dict[bytes, bytes]:
     """Up to `most` fields of a hash, so that looking at a guild in trouble does not add to its load."""
     found: dict[bytes, bytes] = {}
-    async for field, value in broker.scan(key):
+    async for field, value in broker.scan(key, count=min(most, 1000)):
         found[field] = value
         if len(found) == most:
             break

@@ -1,47 +1,71 @@
-"""Reads that work on any stream: a topic's log, a user's events, an inbox or the dead letters."""
+"""Reads that work on any stream: a topic's log, a user's events, an inbox or the dead letters.
+
+One entry may hold megabytes, so each round trip ends with the entry that passes `PAGE_BYTES`. Unless `whole`
+is set, an entry's `body` and `journal` come empty.
+"""
 
 import asyncio
+from collections.abc import AsyncIterator, Mapping, Sequence
 
 from guild.core.settings import MIB
 from guild.streams.broker import Broker, Entry
+
+PAGE_BYTES = MIB
+_PAGE_ENTRIES = 200
+
+Page = tuple[list[Entry], int]
+"""Some entries, and whether more may follow them."""
 
 
 async def length(broker: Broker, stream: str) -> int:
     return int(await broker.call("XLEN", stream))
 
 
-async def oldest(broker: Broker, stream: str, most: int) -> list[Entry]:
-    return list(await broker.call("XRANGE", stream, "-", "+", "COUNT", most))
+def sample(
+    broker: Broker, stream: str, most: int, *, newest_first: bool = False, most_bytes: int = PAGE_BYTES
+) -> asyncio.Future[Page]:
+    """Up to `most` entries from one end. The read is queued at once, so that later writes can wait for it."""
+    span = ("XREVRANGE", "+", "-") if newest_first else ("XRANGE", "-", "+")
+    return broker.call(*broker.script("range", [stream], (most, most_bytes, 0, *span)))
 
 
-def newest(broker: Broker, stream: str, most: int) -> asyncio.Future[list[Entry]]:
-    """The last entries, newest first. The read is queued at once, so that later writes can wait for it."""
-    return broker.call("XREVRANGE", stream, "+", "-", "COUNT", most)
+async def pages(
+    broker: Broker, stream: str, *, whole: bool, most: int | None = None, until: bytes = b"+"
+) -> AsyncIterator[list[Entry]]:
+    """A stream from its start, to its end or to the entry `until`, or its first `most` entries."""
+    start, more, read = b"-", 1, 0
+    while more and read != most:
+        count = _PAGE_ENTRIES if most is None else min(most - read, _PAGE_ENTRIES)
+        args = (count, PAGE_BYTES, int(whole), "XRANGE", start, until)
+        entries, more = await broker.call(*broker.script("range", [stream], args))
+        if not entries:
+            return
+        start, read = b"(" + entries[-1][0], read + len(entries)
+        yield entries
 
 
-async def find(broker: Broker, stream: str, entry_id: bytes | str) -> Entry | None:
-    found: list[Entry] = await broker.call("XRANGE", stream, entry_id, entry_id)
-    return found[0] if found else None
+async def find(
+    broker: Broker, stream: str, entry_ids: Sequence[bytes | str], *, whole: bool
+) -> AsyncIterator[list[Entry]]:
+    """The entries with these ids, in that order and a page at a time. Those that are gone are left out."""
+    done = 0
+    while some := entry_ids[done : done + _PAGE_ENTRIES]:
+        entries, count = await broker.call(*broker.script("find", [stream], (PAGE_BYTES, int(whole), *some)))
+        done += count
+        if entries:
+            yield entries
 
 
-async def sample(
-    broker: Broker, stream: str, most: int, *, newest_first: bool = False, most_bytes: int = MIB
-) -> list[Entry]:
-    """Up to `most` entries from one end. Pages start small, since one entry may hold megabytes."""
-    command, start, end = ("XREVRANGE", b"+", b"-") if newest_first else ("XRANGE", b"-", b"+")
-    entries: list[Entry] = []
-    size, count = 1, 1
-    while count > 0:
-        page = await broker.call(command, stream, start, end, "COUNT", count)
-        entries += page
-        if len(page) < count:
-            break
-        size += sum(len(field) for _, fields in page for field in fields)
-        start = b"(" + page[-1][0]
-        count = min(most - len(entries), 8 * len(entries), (most_bytes - size) * len(entries) // size)
-    return entries
+async def since(broker: Broker, cursors: Mapping[str, str], source: str | None) -> list[Page]:
+    """A page of each log after its cursor. It starts with the cursor's own id, if that entry is still kept.
+
+    With a `source`, only that source's events come whole.
+    """
+    args = (_PAGE_ENTRIES, PAGE_BYTES, source or "", *cursors.values())
+    return list(await broker.call(*broker.script("since", list(cursors), args)))
 
 
-async def topics(broker: Broker) -> list[str]:
-    """The topics that have a log."""
-    return [topic.decode() for topic in await broker.call("ZRANGE", broker.keys.topics, 0, -1)]
+async def topics(broker: Broker) -> AsyncIterator[str]:
+    """The topics that have a log. One can come twice."""
+    async for topic, _ in broker.scan(broker.keys.topics, "ZSCAN"):
+        yield topic.decode()

@@ -1,8 +1,10 @@
 """The guild's clock, its timers, and a conversation's delayed sends and cancellation."""
 
 import asyncio
+from collections.abc import AsyncIterator
 
 from guild.streams.broker import Broker
+from guild.streams.commands.logs import PAGE_BYTES
 
 
 async def guild_time(broker: Broker) -> tuple[int, int]:
@@ -19,6 +21,21 @@ async def find(broker: Broker, timer_id: bytes) -> tuple[float, bytes] | None:
         broker.call("HGET", broker.keys.timer_data, timer_id),
     )
     return (float(due), data) if due and data else None
+
+
+async def pages(broker: Broker) -> AsyncIterator[dict[bytes, bytes]]:
+    """What every timer does, by its id, a page at a time. A timer can come twice.
+
+    A delayed send holds its message, so only the ids are scanned, and the data is read up to a size.
+    """
+    keys, cursor = broker.keys, None
+    while cursor is None or int(cursor):
+        cursor, scored = await broker.call("ZSCAN", keys.timers, cursor or 0, "COUNT", 500)
+        ids = scored[::2]
+        while ids:
+            values = await broker.call(*broker.script("values", [keys.timer_data], (PAGE_BYTES, *ids)))
+            yield {timer_id: data for timer_id, data in zip(ids, values, strict=False) if data}
+            ids = ids[len(values) :]
 
 
 async def delayed_sends(broker: Broker, conversation_id: str) -> list[bytes]:

@@ -1,10 +1,13 @@
 """What is stored for one user besides state and logs: open questions and kept answers."""
 
+from collections.abc import AsyncIterator
+
 from guild.streams.broker import Broker
 
 
 async def questions(broker: Broker, user: str) -> list[bytes]:
-    return list(await broker.call("HVALS", broker.keys.questions(user)))
+    by_id = {each: stored async for each, stored in broker.scan(broker.keys.questions(user), count=100)}
+    return list(by_id.values())
 
 
 async def question(broker: Broker, user: str, question_id: str) -> bytes | None:
@@ -12,6 +15,7 @@ async def question(broker: Broker, user: str, question_id: str) -> bytes | None:
     return stored
 
 
-async def kept_answer_keys(broker: Broker, user: str) -> list[str]:
+async def kept_answer_keys(broker: Broker, user: str) -> AsyncIterator[str]:
     """The keys that hold the answers to this user's asks that had an idempotency key."""
-    return [key.decode() for key in await broker.call("ZRANGE", broker.keys.kept_for(user), 0, -1)]
+    async for key, _ in broker.scan(broker.keys.kept_for(user), "ZSCAN"):
+        yield key.decode()
