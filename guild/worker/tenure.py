@@ -19,6 +19,7 @@ from guild.core.errors import GuildError
 from guild.handling.interfaces import Services
 from guild.handling.observer import Observer
 from guild.handling.policies import Budget
+from guild.handling.threads import allow_threads
 from guild.outbound.catalog import Catalog
 from guild.outbound.clock import Clock
 from guild.outbound.declarations import Hosting
@@ -102,9 +103,9 @@ class Tenure:
 
     def _host(self, hosting: Hosting, partition_count: int) -> HostedAgent:
         settings, watch = self._settings, self._observer.watch if self._observer else None
-        scheduler = Scheduler[Instance](
-            hosting.spec.concurrency or settings.concurrency, settings.max_instances
-        )
+        concurrency = hosting.spec.concurrency or settings.concurrency
+        allow_threads(self._services.guild_id, hosting.spec.id, concurrency)
+        scheduler = Scheduler[Instance](concurrency, settings.max_instances)
         read_ahead = ReadAhead(settings, scheduler, self.committer, self._follower)
         shared = Collaborators(
             hosting,

@@ -1,17 +1,15 @@
 """`ctx.step`: runs a function that reaches the outside world, and records how it ended."""
 
 import asyncio
-import contextvars
 import inspect
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 from guild.core.errors import DefinitionError
 from guild.core.ids import check_text
 from guild.handling.checkpoints import Checkpoints
 from guild.handling.outbox import in_step
+from guild.handling.threads import run_in_thread
 from guild.journal import values
 from guild.journal.entries import Entry
 
@@ -53,7 +51,7 @@ async def _run(
     life.running_steps += 1
     token = in_step.set(entry.target)
     try:
-        result = fn(*args) if inspect.iscoroutinefunction(fn) else await _in_thread(fn, args)
+        result = fn(*args) if inspect.iscoroutinefunction(fn) else await run_in_thread(fn, args)
         result = await result if inspect.isawaitable(result) else result
         journal.settle(entry, *values.write_result(fn, result, checkpoints.outbox.settings))
     except Exception as error:
@@ -75,21 +73,3 @@ async def _run(
             checkpoints.instance.queue(checkpoints.delivery, [outcome])
         await checkpoints.commit(await checkpoints.snapshot(), None)
     return raised
-
-
-def _in_thread(fn: Callable[..., Any], args: tuple[Any, ...]) -> asyncio.Future[Any]:
-    """A thread of its own, so that steps never queue for a pool, and a stuck one cannot stop an exit."""
-    future: Future[Any] = Future()
-    context = contextvars.copy_context()
-
-    def call() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(context.run(fn, *args))
-            except StopIteration as error:
-                future.set_exception(RuntimeError(f"The step raised {error!r}."))
-            except BaseException as error:
-                future.set_exception(error)
-
-    threading.Thread(target=call, name="guild-step", daemon=True).start()
-    return asyncio.wrap_future(future)
