@@ -170,9 +170,9 @@ class Guild:
     ) -> Receipt:
         """Returns once Redis has the message, which may be long before it is handled."""
         target, delay_ms = self._target(to), 0 if delay is None else milliseconds(delay)
-        identity, head, deliver = self._connection.address(target, message, idempotency_key, delay_ms)
+        identity, _, deliver = self._connection.address(target, message, idempotency_key, delay_ms)
         await self._connection.writer.submit(deliver, identity)
-        return Receipt(head["id"], head["conv"])
+        return Receipt(identity.message_id, identity.message_id)
 
     async def publish(
         self, topic: TopicId | str, message: object, *, idempotency_key: str | None = None
@@ -183,7 +183,7 @@ class Guild:
         await self._connection.writer.submit(
             lambda batch: batch.publish(topic_id.type, topic_id.source, head, body, None), identity
         )
-        return Receipt(head["id"], head["conv"])
+        return Receipt(identity.message_id, identity.message_id)
 
     async def broadcast(
         self, protocol: Protocol | str, message: object, *, idempotency_key: str | None = None
@@ -201,7 +201,7 @@ class Guild:
                 batch.deliver(recipient.type, recipient.key, head, body)
 
         await self._connection.writer.submit(deliver, identity)
-        return Receipt(head["id"], head["conv"], tuple(recipients))
+        return Receipt(identity.message_id, identity.message_id, tuple(recipients))
 
     def _target(self, to: AgentId | str) -> AgentId:
         target = as_agent_id(to)

@@ -5,8 +5,9 @@ from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any
 
+from guild.client.idempotency import MessageIdentity
 from guild.client.listener import Listener
-from guild.client.writer import MessageIdentity, QueuedWriter
+from guild.client.writer import QueuedWriter
 from guild.core.codec import codec_for
 from guild.core.envelope import Head
 from guild.core.errors import AskTimeout
@@ -45,7 +46,7 @@ class Connection:
     ) -> tuple[MessageIdentity, Head, bytes]:
         """Encode a client's message, and give it the head of a new conversation."""
         name, body = encode(message, self.catalog.settings)
-        identity = self.writer.identify(destination, idempotency_key)
+        identity = self.writer.identify(destination, idempotency_key, name, body)
         head = new_head(identity.message_id, name, user)
         if self._observer:
             self._observer.stamp(head)

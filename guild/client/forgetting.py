@@ -8,8 +8,8 @@ from typing import Any
 import orjson
 
 from guild.client.connection import Connection
+from guild.client.idempotency import MessageIdentity
 from guild.client.requests import Request
-from guild.client.writer import MessageIdentity
 from guild.core.directory import AgentInfo, Directory
 from guild.core.envelope import Head, StoredQuestion
 from guild.core.ids import partition_of

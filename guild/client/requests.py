@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar
 
 from guild.client.connection import Connection
+from guild.client.idempotency import MessageIdentity
 from guild.client.log_reader import LogReader
-from guild.client.writer import MessageIdentity
 from guild.core.envelope import Head
 from guild.core.errors import AskTimeout, GuildError
 from guild.core.messages import Expected
@@ -25,7 +25,16 @@ class Request:
     `outcome` gets the answer's type and body, or an error that arose in this client, such as a timeout.
     """
 
-    __slots__ = ("_awaited", "_connection", "_deadline", "_id", "_on_progress", "_repeat", "outcome")
+    __slots__ = (
+        "_awaited",
+        "_connection",
+        "_deadline",
+        "_identity",
+        "_ids",
+        "_on_progress",
+        "_repeat",
+        "outcome",
+    )
 
     def __init__(
         self,
@@ -41,17 +50,20 @@ class Request:
         """`on_progress` receives what comes before the outcome: the agreement and streamed pieces."""
         listener, loop = connection.listener, asyncio.get_running_loop()
         listener.start()
-        head["reply"] = {"id": head["id"], "client": listener.id}
-        if identity.key:
-            head["reply"]["kept"] = True
+        head["reply"] = identity.reply()
+        head["reply"]["client"] = listener.id
+        identity.may_expire = "ttl" in head
         self._connection = connection
-        self._id = head["id"]
+        self._identity = identity
+        self._ids: list[str] = []
         self._on_progress = on_progress
         self._awaited = to, head["type"], timeout
         self._repeat: asyncio.Task[None] | None = None
         self.outcome: asyncio.Future[tuple[str, bytes]] = loop.create_future()
         connection.writer.submit(deliver, identity).add_done_callback(self._sent)
-        listener.asks.setdefault(self._id, []).append(self)
+        self._listen(identity.message_id)
+        if identity.key:
+            self._listen(identity.key_id)  # Workers of the first release answer to this one.
         self._deadline = loop.call_later(timeout, self._time_out)
 
     async def result(self, expect: Expected) -> Any:
@@ -66,10 +78,10 @@ class Request:
         if self._repeat:
             self._repeat.cancel()
         asks = self._connection.listener.asks
-        if self in (pending := asks.get(self._id, [])):
-            pending.remove(self)
-            if not pending:
-                del asks[self._id]
+        while self._ids:
+            asks[request_id := self._ids.pop()].remove(self)
+            if not asks[request_id]:
+                del asks[request_id]
 
     def receive(self, name: str, body: bytes) -> None:
         if name not in (AGREED, CHUNK, RESET):
@@ -80,14 +92,20 @@ class Request:
     def fail(self, error: Exception) -> None:
         settle(self.outcome, error)
 
+    def _listen(self, request_id: str) -> None:
+        if request_id not in self._ids:
+            self._ids.append(request_id)
+            self._connection.listener.asks.setdefault(request_id, []).append(self)
+
     def _sent(self, sent: asyncio.Future[bool]) -> None:
         if isinstance(error := sent.exception(), Exception):
             self.fail(error)
         elif not sent.result() and not self.outcome.done():
+            self._listen(self._identity.message_id)
             self._repeat = asyncio.create_task(self._await_kept_answer(), name="guild-repeated-ask")
 
     async def _await_kept_answer(self) -> None:
-        kept = [self._connection.keys.kept(self._id)]
+        kept = [self._connection.keys.kept(self._identity.key_id)]
         try:
             _, name, _, body = await anext(
                 LogReader(self._connection, kept, "0", cap=2, read=lambda fields, _: fields)

@@ -1,5 +1,6 @@
 """One user's side of a guild: their turns, events, history and questions."""
 
+from copy import copy
 from datetime import UTC, datetime
 from typing import Any
 
@@ -8,9 +9,9 @@ from pydantic import ValidationError
 
 from guild.client import forgetting
 from guild.client.connection import Connection
+from guild.client.idempotency import MessageIdentity
 from guild.client.log_reader import LogReader
 from guild.client.requests import Request
-from guild.client.writer import MessageIdentity
 from guild.core.codec import codec_for, explain
 from guild.core.directory import AgentInfo, proxy_for
 from guild.core.durations import Duration, seconds
@@ -51,6 +52,7 @@ class User:
     def __init__(self, connection: Connection, user_id: str) -> None:
         self.id = check_length(check_user_id(user_id), connection.settings.max_key_length)
         self._connection = connection
+        self._strict_keys = False
 
     async def send(
         self,
@@ -62,9 +64,9 @@ class User:
         """Start a turn. Its answer comes as an event with the receipt's `conversation_id`."""
         identity, head, deliver = self._compose(_as_message(text_or_message, target), idempotency_key)
         if identity.key:
-            head["reply"] = {"id": head["id"], "kept": True}  # for an `ask` under the same key
+            head["reply"] = identity.reply()  # for an `ask` under the same key
         await self._connection.writer.submit(deliver, identity)
-        return Receipt(head["id"], head["conv"])
+        return Receipt(identity.message_id, identity.message_id)
 
     async def ask(
         self,
@@ -149,11 +151,19 @@ class User:
 
     def _compose(self, message: object, idempotency_key: str | None) -> tuple[MessageIdentity, Head, Effect]:
         identity, head, body = self._connection.compose(f"user {self.id}", message, idempotency_key, self.id)
+        identity.strict = self._strict_keys
 
         def deliver(batch: Batch) -> None:
             batch.deliver(proxy_for(batch.directory, self.id).id, self.id, head, body)
 
         return identity, head, deliver
+
+
+def with_strict_keys(user: User) -> User:
+    """The same user, for whom an idempotency key that comes again with other content raises `KeyReused`."""
+    strict = copy(user)
+    strict._strict_keys = True
+    return strict
 
 
 def _as_message(given: UserInput, target: AgentId | str | None) -> UserMessage | UserChatRequest:

@@ -1,18 +1,18 @@
 """Writes a client's changes in call order, each exactly once, with all that are waiting in one batch."""
 
 import asyncio
-import re
 import secrets
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, islice, takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
+from guild.client.idempotency import KeyReused, MessageIdentity, identify
 from guild.core.durations import milliseconds
 from guild.core.errors import BrokerError, GuildError, NotFound, Overloaded, SendUncertain, Unavailable
-from guild.core.ids import check_length, check_text, derive_id
+from guild.core.ids import check_length, check_text
 from guild.core.settings import MIB
 from guild.outbound.batch import Batch, Effect
 from guild.outbound.catalog import Catalog
@@ -22,17 +22,6 @@ from guild.streams.pipeline import settle
 from guild.streams.writer import BatchResult, Writer
 
 _MOST_WRITES, _MOST_BYTES = 1024, 4 * MIB
-
-# The key that `SendUncertain` gives for a send that had none: it names the batch and the seed of the id.
-_RESEND = re.compile(r"resend:([0-9a-f]{16}):([0-9]{1,12}):([0-9a-f]{24,40})")
-
-
-class MessageIdentity(NamedTuple):
-    """A new message's id, the seed from which it was derived, and its idempotency key if any."""
-
-    message_id: str
-    seed: str
-    key: str | None
 
 
 @dataclass(eq=False, slots=True)
@@ -61,20 +50,11 @@ class QueuedWriter:
         self._task: asyncio.Task[None] | None = None
         self._closed = False
 
-    def identify(self, destination: object, idempotency_key: str | None) -> MessageIdentity:
-        """Derive a new message's id.
-
-        It depends on the destination too, so one user's idempotency key can never name another's message.
-        """
-        if idempotency_key is None:
-            seed = f"{self._seed_prefix}{next(self._seed_numbers):x}"
-        else:
-            check_length(
-                check_text(idempotency_key, "idempotency key"), max(self._catalog.settings.max_key_length, 80)
-            )
-            resend = _RESEND.fullmatch(idempotency_key)
-            seed = resend[3] if resend else idempotency_key
-        return MessageIdentity(derive_id(f"{destination}\n{seed}"), seed, idempotency_key)
+    def identify(self, destination: object, key: str | None, name: str, body: bytes) -> MessageIdentity:
+        """Give a new message its id. `key` is its idempotency key."""
+        if key is not None:
+            check_length(check_text(key, "idempotency key"), max(self._catalog.settings.max_key_length, 80))
+        return identify(destination, f"{self._seed_prefix}{next(self._seed_numbers):x}", key, name, body)
 
     def submit(self, effect: Effect, identity: MessageIdentity | None = None) -> asyncio.Future[bool]:
         """Queue a write. One with an `identity` is a new message, which a full inbox or Redis refuses.
@@ -151,8 +131,7 @@ class QueuedWriter:
                 continue
             status, details = await self._call(writes, batch)
             if status == "ok":
-                for write in writes:
-                    settle(write.future, str(write.guard) not in details)
+                _settle_applied(writes, details)
             elif status == "full":
                 self._refuse_overflow(writes, agent=details[0], room=int(details[1]))
             else:
@@ -165,13 +144,8 @@ class QueuedWriter:
         identity = write.identity
         if identity is None or identity.key is None:
             write.guard = write.effect(batch)
-            return
-        with batch.if_first(identity.message_id, milliseconds(batch.settings.idempotency_ttl)) as write.guard:
-            if resend := _RESEND.fullmatch(identity.key):
-                with batch.if_unsent(resend[1], int(resend[2]), self._writer.ttl_ms) as write.guard:
-                    write.effect(batch)
-            else:
-                write.effect(batch)
+        else:
+            write.guard = identity.write_once(batch, write.effect, self._writer.ttl_ms)
 
     async def _refresh(self) -> bool:
         await self._catalog.refresh()
@@ -195,7 +169,7 @@ class QueuedWriter:
         except NoReply as error:
             for write in writes:
                 if identity := write.identity:
-                    key = identity.key or f"resend:{writer.id}:{writer.number}:{identity.seed}"
+                    key = identity.resend_key(writer.id, writer.number)
                     advice = f"The message may have arrived. Repeat the call with idempotency_key={key!r}."
                     settle(write.future, SendUncertain(f"{error} {advice}", key))
             writer.start_afresh()
@@ -213,3 +187,16 @@ class QueuedWriter:
                 settle(write.future, error)
             else:
                 room -= needed
+
+
+def _settle_applied(writes: list[_Write], details: list[str]) -> None:
+    """Settle the writes of a batch that was applied, except for repeats that must be tried once more."""
+    failed = set(details)
+    uses = dict(detail.split("=", 1) for detail in details if "=" in detail)
+    for write in writes:
+        guard = str(write.guard)
+        try:
+            if write.identity is None or guard not in uses or write.identity.accept_repeat(uses[guard]):
+                settle(write.future, guard not in failed)
+        except KeyReused as error:
+            settle(write.future, error)

@@ -27,6 +27,7 @@ class Reply(TypedDict):
     id: str  # of the request as first sent; forwarding keeps it
     client: NotRequired[str]  # a client's stream of outcomes
     kept: NotRequired[bool]  # and a copy is kept, for repeats under the same idempotency key
+    use: NotRequired[str]  # the message's own id, where `id` is that of its idempotency key
     journal: NotRequired[str]  # a waiting handler's journal, at `slot`
     slot: NotRequired[Count]
     inbox: NotRequired[str]  # an instance, which gets the outcome as a message

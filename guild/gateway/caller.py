@@ -8,7 +8,7 @@ from typing import Annotated
 from fastapi import Depends
 from starlette.requests import HTTPConnection
 
-from guild.client.users import User
+from guild.client.users import User, with_strict_keys
 from guild.core.directory import Directory
 from guild.core.errors import InvalidValue
 from guild.gateway.access import Access
@@ -34,7 +34,9 @@ class Gateway:
         self.rates.take(identity.user_id, monotonic())
         directory = await self.access.reach()
         try:
-            return Caller(self, identity, self.access.guild.user(identity.user_id), directory)
+            return Caller(
+                self, identity, with_strict_keys(self.access.guild.user(identity.user_id)), directory
+            )
         except InvalidValue as error:
             raise unauthorized(str(error)) from None
 

@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
 
+from guild.client.idempotency import KeyReused
 from guild.core import errors
 from guild.core.log import get_logger
 
@@ -41,6 +42,7 @@ _TOLD: tuple[tuple[type[errors.GuildError], int, str], ...] = (
     (errors.CursorExpired, 410, "cursor_expired"),
     (errors.QuestionClosed, 404, "question_closed"),
     (errors.NotFound, 404, "not_found"),
+    (KeyReused, 422, "key_reused"),
     (errors.InvalidValue, 422, "invalid"),
     (errors.Refused, 422, "refused"),
     (errors.Cancelled, 409, "cancelled"),

@@ -101,7 +101,7 @@ class Run:
             return self._overruled(delivery.overruled_with or CANCELLED)
         if "ttl" in head and self._expired():
             # Its asker has had a timeout. Nothing was done, so a repeat under the same key may try again.
-            return Finished("expired", [lambda batch: batch.delete(batch.keys.once(head["id"]))])
+            return Finished("expired", [lambda batch: batch.free_idempotency_key(head)])
         if head.get("hops") and (runaway := budget.spend(head)):
             log = None if budget.reported(head) else self._context().logger
             return failures.give_up(runaway, "runaway", delivery, self.instance.address, log)

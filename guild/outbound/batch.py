@@ -5,6 +5,7 @@ writes to a batch, and the batch can be built again if the directory has changed
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from time import time_ns
 from typing import Any
 
@@ -86,10 +87,12 @@ class Batch(Effects):
 
     def _write_outcome(self, reply: Reply, name: str, body: bytes, cause: Head, sender: str | None) -> None:
         if reply.get("kept"):
-            kept, ttl = self.keys.kept(reply["id"]), self.settings.idempotency_ttl
-            self.add_outcome(kept, ttl, name, body)
-            if "user" in cause:
-                self.list_until(self.keys.kept_for(cause["user"]), kept, milliseconds(ttl))
+            # A request may outlast its key, and must not then answer for the key's next use.
+            with self.if_latest(reply["id"], reply["use"]) if "use" in reply else nullcontext():
+                kept, ttl = self.keys.kept(reply["id"]), self.settings.idempotency_ttl
+                self.add_outcome(kept, ttl, name, body)
+                if "user" in cause:
+                    self.list_until(self.keys.kept_for(cause["user"]), kept, milliseconds(ttl))
         if "client" in reply:
             self.tell_client(reply, name, body)
         elif "journal" in reply:
@@ -118,7 +121,14 @@ class Batch(Effects):
     def tell_client(self, reply: Reply, name: str, body: bytes) -> None:
         client = reply["client"]
         stream = self._clients.get(client) or self._clients.setdefault(client, self.keys.outcomes(client))
-        self.add_message(stream, reply["id"], name, body)
+        self.add_message(stream, reply.get("use") or reply["id"], name, body)
+
+    def free_idempotency_key(self, head: Head) -> None:
+        """Let the key of a request that never started be used again."""
+        self.delete(self.keys.once(head["id"]))
+        if (reply := head.get("reply")) and reply.get("use") == head["id"]:
+            with self.if_latest(reply["id"], head["id"]):
+                self.delete(self.keys.once(reply["id"]))
 
     def show(self, user: str, name: str, body: bytes, conversation: str, *, ends_turn: bool = False) -> None:
         """Add an event to a user's log. Streamed pieces have a log of their own, which expires sooner."""

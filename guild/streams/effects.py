@@ -196,13 +196,24 @@ class Effects:
     def if_exists(self, key: str) -> AbstractContextManager[int]:
         return self._guard("exists", key)
 
+    def if_missing(self, key: str) -> AbstractContextManager[int]:
+        return self._guard("missing", key)
+
     def if_taken(self, stream: str, entry_id: str) -> AbstractContextManager[int]:
         """Remove a stream entry, and run the block if it was still there."""
         return self._guard("take", stream, entry_id)
 
-    def if_first(self, message_id: str, ttl_ms: int) -> AbstractContextManager[int]:
-        """Run the block unless a message with this id was sent within `ttl_ms`."""
-        return self._guard("once", self.keys.once(message_id), str(ttl_ms))
+    def if_first(self, key_id: str, ttl_ms: int, use: str) -> AbstractContextManager[int]:
+        """Record a use of an idempotency key and run the block, unless it was used within `ttl_ms`.
+
+        If it was, the result also lists `<number>=<that use>`. A use has no spaces, and starts with its
+        message's id and a colon.
+        """
+        return self._guard("once", self.keys.once(key_id), str(ttl_ms), use)
+
+    def if_latest(self, key_id: str, message_id: str) -> AbstractContextManager[int]:
+        """Run the block unless an idempotency key now stands for another message than this one."""
+        return self._guard("latest", self.keys.once(key_id), message_id)
 
     def if_unsent(self, writer_id: str, number: int, ttl_ms: int) -> AbstractContextManager[int]:
         """Run the block if another writer's batch was never applied, and make sure it never will be."""

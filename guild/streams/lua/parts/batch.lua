@@ -58,12 +58,23 @@ function guards.exists(key)
   return redis.call('EXISTS', key) == 1
 end
 
+function guards.missing(key)
+  return redis.call('EXISTS', key) == 0
+end
+
 function guards.take(stream, id)
   return redis.call('XDEL', stream, id) == 1
 end
 
-function guards.once(key, ttl)
-  return redis.call('SET', key, '1', 'NX', 'PX', ttl)
+function guards.once(key, ttl, use)
+  if redis.call('SET', key, use, 'NX', 'PX', ttl) then
+    return true
+  end
+  return false, redis.call('GET', key)
+end
+
+function guards.latest(key, id)
+  return string.match(redis.call('GET', key) or id, '^[^:]*') == id
 end
 
 -- Passes if another writer's batch was never applied, and makes sure that it never will be.
@@ -193,7 +204,14 @@ local function apply()
     local name, key = args[first + 1], KEYS[args[first + 2]]
     if guards[name] then
       guard_count = guard_count + 1
-      if skipping > 0 or not guards[name](key, unpack(args, first + 3, last)) then
+      local passed, found
+      if skipping == 0 then
+        passed, found = guards[name](key, unpack(args, first + 3, last))
+      end
+      if found then
+        table.insert(reply, digits(guard_count) .. '=' .. found)
+      end
+      if not passed then
         skipping = skipping + 1
         table.insert(reply, digits(guard_count))
       end
