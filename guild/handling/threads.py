@@ -44,7 +44,7 @@ class _Call:
 
 
 class _Pool:
-    """Starts a thread when none is idle, up to its allowances and `spare` more. Further calls wait their turn."""
+    """Starts a thread when none is idle, up to its allowances and `spare` more. Further calls wait."""
 
     def __init__(self, spare: int) -> None:
         self.allowances: dict[tuple[str, str], int] = {}
