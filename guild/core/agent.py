@@ -93,7 +93,7 @@ class BaseAgent:
     async def load_state(self, state: Mapping[str, Any]) -> None:
         """Take on what `save_state` returned: when loaded, and again after a handler has failed."""
         if hasattr(self, "state"):
-            self.state = codec_for(type(self.state)).adapter.validate_python(state, by_name=True)
+            self.state = codec_for(type(self.state)).validator.validate_python(state, by_name=True)
 
 
 class Agent(BaseAgent):

@@ -32,6 +32,10 @@ class InvalidMessage(InvalidValue):
     """A value cannot be stored and read back, or does not fit the class that was expected."""
 
 
+class LossyValueWarning(UserWarning):
+    """A value was stored, but will not read back as it was. `settings.lossy_values` can refuse it instead."""
+
+
 class LimitExceeded(InvalidValue):
     """A limit was passed. `limit` is the name of its setting."""
 

@@ -108,7 +108,7 @@ def encode(message: object, limits: Settings, *, answer: bool = False) -> tuple[
             f"A message is a pydantic model or a dataclass, not {cls.__name__}. "
             "Put the value in one, or send RawMessage(type, payload)."
         )
-    return name, check_size(name, codec.dump(message, limits.max_nesting), limits)
+    return name, check_size(name, codec.dump(message, limits), limits)
 
 
 def check_size(name: str, body: bytes, limits: Settings) -> bytes:

@@ -1,6 +1,6 @@
 """Every limit and timing of a guild. A guild file lists them flat, under `settings`."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -64,6 +64,8 @@ class _Limits(_Group):
     """Size of one instance's state, as JSON."""
     max_nesting: int = Field(100, ge=1, le=190)
     """Depth of lists and objects in a message or state."""
+    lossy_values: Literal["warn", "refuse"] = "warn"
+    """What to do with a value that would not read back the same: `warn` or `refuse`."""
     max_key_length: int = Field(512, ge=8)
     """Characters in an instance key, topic, user id or idempotency key."""
     max_backlog: int = Field(1_000_000, ge=1)

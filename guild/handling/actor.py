@@ -57,7 +57,7 @@ class Actor:
                     "Annotate it in the class, as in `state: YourModel`."
                 )
             return None
-        state = codec.dump(agent.state, self._settings.max_nesting)
+        state = codec.dump(agent.state, self._settings)
         if self._foreign:
             state = self._foreign if state == b"{}" else state[:-1] + b"," + self._foreign[1:]
         return self._checked(state)
@@ -65,7 +65,7 @@ class Actor:
     async def snapshot(self, agent: BaseAgent) -> bytes | None:
         if not self.blueprint.custom_state:
             return self.dump(agent)
-        return self._checked(codec_for(Any).dump(dict(await agent.save_state()), self._settings.max_nesting))
+        return self._checked(codec_for(Any).dump(dict(await agent.save_state()), self._settings))
 
     def keep(self, state: bytes | None) -> bytes | None:
         """Make this the last good state, and return it if Redis needs to be told."""
@@ -155,4 +155,4 @@ class Actor:
         self._foreign, data = b"", codec_for(Any)
         known = data.load(self.dump(agent) or b"{}")
         if foreign := {name: value for name, value in data.load(state).items() if name not in known}:
-            self._foreign = data.dump(foreign, self._settings.max_nesting)
+            self._foreign = data.dump(foreign, self._settings)

@@ -82,7 +82,7 @@ def write_result(fn: Callable[..., Any], result: object, settings: Settings) -> 
     if annotation is Any and is_message_class(type(result)):
         name = _path(type(result))
     try:
-        body = codec_for(annotation).dump(result, settings.max_nesting)
+        body = codec_for(annotation).dump(result, settings)
     except InvalidMessage as error:
         raise InvalidMessage(f"The step ran, but its result cannot be recorded. {error}") from None
     return name, check_size("The step's result", body, settings), b""

@@ -71,7 +71,7 @@ def test_what_the_proxy_writes_is_what_the_models_would(said, content):
 
     codec = codec_for(ProxyState)
     turns = [Turn(Deferred(message_id="m", conversation_id="c"), content, "desk", "r", 7)]
-    stored = codec.dump(ProxyState(turns, NOON, history), 64)
+    stored = codec.dump(ProxyState(turns, NOON, history), Settings())
     loaded = codec.load(stored)
     assert list(orjson.loads(stored)) == list(ProxyState.__slots__)
     assert (read(loaded.history), loaded.turns, loaded.reminder_due) == (entries, turns, NOON)

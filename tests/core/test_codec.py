@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from guild import (
     InvalidMessage,
+    Settings,
 )
 from guild.core.codec import codec_for
 
@@ -22,4 +23,4 @@ def test_a_value_that_could_not_be_read_back_is_not_written(field, value):
     job = Job()
     setattr(job, field, value)
     with pytest.raises(InvalidMessage):
-        codec_for(Job).dump(job, 64)
+        codec_for(Job).dump(job, Settings())

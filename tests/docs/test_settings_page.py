@@ -18,6 +18,8 @@ GROUPS = {
 def written(name, value):
     if name.endswith("_bytes"):
         return f"{value // settings.MIB} MiB"
+    if isinstance(value, str):
+        return f"`{value}`"
     if isinstance(value, int):
         return f"{value:,}"
     units = (("d", 86400_000), ("m", 60_000), ("s", 1000), ("ms", 1))

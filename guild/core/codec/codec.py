@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import date, datetime
 from enum import Enum, StrEnum
@@ -15,8 +15,11 @@ import orjson
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import to_json
 
+from guild.core.codec.schemas import has_serializer, schema_nodes, takes_extras
+from guild.core.codec.validation import explain, fail_fast_validator
 from guild.core.errors import DefinitionError, InvalidMessage, LimitExceeded
 from guild.core.ids import shortest_form
+from guild.core.settings import Settings
 
 # Schema nodes that are read back whatever they hold, and the options that put an end to that.
 _PLAIN = frozenset(
@@ -30,7 +33,6 @@ _CONSTRAINTS = frozenset(
 )
 _NESTING = ("model", "dataclass", "typed-dict", "list", "dict", "set", "frozenset", "tuple")
 _NEVER_FLOAT = (*_NESTING, "str", "int", "bool", "literal", "enum", "date", "datetime", "uuid")
-_OPAQUE = frozenset({"metadata", "default", "config", "expected", "members", "serialization", "function"})
 _SCALARS = frozenset({str, int, float, bool, type(None), date, datetime, UUID})
 # What orjson writes as pydantic does. Some releases of the two differ in how they write an exponent.
 _FLOATS = (1e-7, 1e-5, 1e16, 1e21)
@@ -70,17 +72,18 @@ class Codec:
             self.adapter.rebuild()
         except (PydanticUserError, NameError) as error:
             raise DefinitionError(f"{self.label} cannot be stored as JSON: {error}") from None
-        nodes = list(_schema_nodes(self.adapter.core_schema))
+        nodes = list(schema_nodes(self.adapter.core_schema))
         kinds = Counter(node["type"] for node in nodes)
-        free_form = "any" in kinds or any(map(_takes_extras, nodes))
+        free_form = "any" in kinds or any(map(takes_extras, nodes))
         # A NaN is written as null. Reading it back finds that out, unless null is allowed there too.
         self._hides_nan = free_form or ("float" in kinds and any(map(_mixes_floats, nodes)))
         tags = [tag for node in nodes if node["type"] == "tagged-union" for tag in node["choices"]]
         self._picky = any(_is_picky(node, tags) for node in nodes)
-        shared = _schema_nodes([node["definitions"] for node in nodes if node["type"] == "definitions"])
+        shared = schema_nodes([node["definitions"] for node in nodes if node["type"] == "definitions"])
         may_recur = free_form or any(node["type"] == "definition-ref" for node in shared)
         self._depth = math.inf if may_recur else sum(kinds[kind] for kind in _NESTING)
-        self._read = self.adapter.validator.validate_json
+        self.validator = fail_fast_validator(self.adapter)
+        self._read = self.validator.validate_json
         # Each option costs as much as writing a small message does, so only those that matter are passed.
         options: dict[str, Any] = {}
         if free_form or any("serialization_alias" in node for node in nodes):
@@ -89,7 +92,9 @@ class Codec:
             options["round_trip"] = True
         self._write: _Writer = partial(self.adapter.serializer.to_json, **options)
         self._write_checked: _Writer = partial(self._write, warnings="error")
-        self._by_class_alone = not (self._picky or any(map(_writes_by_value, nodes)))
+        self._by_class_alone = not (
+            self._picky or any(map(has_serializer, nodes)) or any(map(takes_extras, nodes))
+        )
         self._writers: dict[tuple[type, ...], _Writer | None] = {}
         """The shapes that have passed. One has a writer if that vouches for every value of the shape."""
 
@@ -97,7 +102,7 @@ class Codec:
     def schema(self) -> dict[str, Any]:
         return self.adapter.json_schema()
 
-    def dump(self, value: Any, max_nesting: int) -> bytes:
+    def dump(self, value: Any, settings: Settings) -> bytes:
         if isinstance(value, SelfWriting) and "to_json" in vars(type(value)):
             return value.to_json()
         shape = (type(value), *map(type, getattr(value, "__dict__", _NO_FIELDS).values()))
@@ -108,7 +113,7 @@ class Codec:
                     return data
             except (ValueError, TypeError):
                 pass  # Pydantic can write it, or the checks say why not.
-        data = self._dump_checked(value, max_nesting)
+        data = self._dump_checked(value, settings.max_nesting)
         if shape not in self._writers and len(self._writers) < _MOST_SHAPES:
             self._writers[shape] = self._writer_for(shape, value, data)
         return data
@@ -185,28 +190,6 @@ def _write_fields(names: list[str], value: object) -> bytes:
     return plain_json(fields)
 
 
-def explain(error: ValidationError) -> str:
-    """What is wrong with which fields, without their values, which may be private."""
-    problems = [
-        f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".removeprefix(": ")
-        for problem in error.errors(include_input=False, include_url=False)
-    ]
-    return "; ".join(problems[:5])
-
-
-def _schema_nodes(schema: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(schema, dict):
-        is_node = isinstance(schema.get("type"), str)
-        if is_node:
-            yield schema
-        for name, child in schema.items():
-            if not (is_node and name in _OPAQUE):
-                yield from _schema_nodes(child)
-    elif isinstance(schema, list | tuple):
-        for child in schema:
-            yield from _schema_nodes(child)
-
-
 def _is_flat(shape: tuple[type, ...]) -> bool:
     """Whether the shape shows all that a value holds."""
     cls, *fields = shape
@@ -227,14 +210,6 @@ def _is_picky(node: dict[str, Any], tags: list[Any]) -> bool:
     return node["type"] not in _PLAIN or any(
         name in _CONSTRAINTS and value is not False for name, value in options
     )
-
-
-def _writes_by_value(node: dict[str, Any]) -> bool:
-    return "serialization" in node or "serialization_exclude_if" in node or _takes_extras(node)
-
-
-def _takes_extras(node: dict[str, Any]) -> bool:
-    return bool(node.get("config", {}).get("extra_fields_behavior") == "allow")
 
 
 def _mixes_floats(node: dict[str, Any]) -> bool:
