@@ -1,7 +1,8 @@
 """The checks that look at more than one field of a spec."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from itertools import islice
 
 from guild.core.blueprint import unique_names
 from guild.core.errors import DefinitionError, InvalidValue, did_you_mean
@@ -12,6 +13,9 @@ from guild.spec.models import GuildSpec, live_objects
 from guild.spec.problems import Finding, KeyPath, refuse, without_mistakes
 from guild.spec.routes import Condition
 
+_MOST_SUGGESTED = 1000
+"""How many agents are compared with a misspelt name. Each comparison is slow."""
+
 
 def check_spec(spec: GuildSpec, *, import_classes: bool = True) -> None:
     """Raise `SpecError` with all that is wrong. Without `import_classes`, no agent's code is needed."""
@@ -19,11 +23,12 @@ def check_spec(spec: GuildSpec, *, import_classes: bool = True) -> None:
 
 
 def findings(spec: GuildSpec, *, import_classes: bool) -> Iterator[Finding]:
+    ids = dict.fromkeys(agent.id for agent in spec.agents)
     yield from _check_agents(spec)
-    yield from _check_routes(spec)
+    yield from _check_routes(spec, ids)
     if import_classes:
         yield from _check_folders(spec)
-        yield from _check_classes(spec)
+        yield from _check_classes(spec, ids)
 
 
 def _check_agents(spec: GuildSpec) -> Iterator[Finding]:
@@ -36,12 +41,12 @@ def _check_agents(spec: GuildSpec) -> Iterator[Finding]:
             yield from _check_lengths(spec, ("agents", index, "topics", number), each.topic, each.key)
 
 
-def _check_routes(spec: GuildSpec) -> Iterator[Finding]:
+def _check_routes(spec: GuildSpec, ids: Collection[str]) -> Iterator[Finding]:
     for index, route in enumerate(spec.routes):
         if route.from_:
-            yield from _check_target(spec, ("routes", index, "from"), route.from_)
+            yield from _check_target(spec, ids, ("routes", index, "from"), route.from_)
         if route.to:
-            yield from _check_target(spec, ("routes", index, "to"), route.to)
+            yield from _check_target(spec, ids, ("routes", index, "to"), route.to)
         if route.topic:
             yield from _check_lengths(spec, ("routes", index, "topic"), *route.topic.split("/", 1))
         if route.when is not None:
@@ -58,7 +63,7 @@ def _check_folders(spec: GuildSpec) -> Iterator[Finding]:
             yield Finding(("import_paths", index), f"There is no folder {written!r}, relative to {base}.")
 
 
-def _check_classes(spec: GuildSpec) -> Iterator[Finding]:
+def _check_classes(spec: GuildSpec, ids: Collection[str]) -> Iterator[Finding]:
     messages: dict[str, type] = {}
     proxies: dict[str | None, str] = {}
     for index, agent in enumerate(spec.agents):
@@ -81,7 +86,7 @@ def _check_classes(spec: GuildSpec) -> Iterator[Finding]:
         assert props is not None
         for field, targets in props.agent_references().items():
             for target in targets:
-                yield from _check_target(spec, (*at, field), target)
+                yield from _check_target(spec, ids, (*at, field), target)
         if isinstance(props, UserProxyAgentProps) and valid.get("user_id") == agent.properties.get("user_id"):
             yield from _check_lengths(spec, (*at, "user_id"), props.user_id)
             if (first := proxies.setdefault(props.user_id, agent.id)) != agent.id:
@@ -93,10 +98,12 @@ def _check_classes(spec: GuildSpec) -> Iterator[Finding]:
                 )
 
 
-def _check_target(spec: GuildSpec, at: KeyPath, target: str) -> Iterator[Finding]:
+def _check_target(spec: GuildSpec, ids: Collection[str], at: KeyPath, target: str) -> Iterator[Finding]:
     name, _, key = target.partition("/")
-    if name not in (ids := [agent.id for agent in spec.agents]):
-        hint = did_you_mean(name, ids) or " Add it to the agents, or name one of them."
+    if name not in ids:
+        hint = (
+            did_you_mean(name, islice(ids, _MOST_SUGGESTED)) or " Add it to the agents, or name one of them."
+        )
         yield Finding(at, f"The guild has no agent {name!r}.{hint}")
     yield from _check_lengths(spec, at, key)
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +16,8 @@ from guild.spec.checks import check_spec, findings
 from guild.spec.models import AgentSpec, GuildSpec, Route, set_source
 from guild.spec.parsing.coercion import read_as
 from guild.spec.parsing.documents import Document
-from guild.spec.parsing.nodes import Node, Place, Unreadable
+from guild.spec.parsing.lookalikes import name_lookalike
+from guild.spec.parsing.nodes import MAX_PROBLEMS, TOO_MANY, Node, Place, Unreadable
 from guild.spec.parsing.variables import conceal
 from guild.spec.problems import Finding, KeyPath, Problem, SpecError, explain, spell, without_mistakes
 
@@ -62,11 +64,12 @@ class GuildFile:
 
     def check(self, spec: GuildSpec, *, import_classes: bool) -> None:
         """Check the file's spec, or one that adds to it. Raises `SpecError`."""
-        found = self._findings + [
+        further = (
             finding
             for finding in findings(spec, import_classes=import_classes)
             if not any(finding.path[:depth] in self._refused for depth in range(len(finding.path) + 1))
-        ]
+        )
+        found = [*self._findings, *islice(further, MAX_PROBLEMS + 1)]
         if found or self._document.mistakes:
             raise self._error(found)
 
@@ -101,8 +104,10 @@ class GuildFile:
         try:
             return model.model_validate(data, by_name=False, by_alias=True)
         except ValidationError as error:
-            found = list(explain(error, model, at))
+            found = list(islice(explain(error, model, at), MAX_PROBLEMS + 1))
         self._findings += found
+        if len(self._findings) > MAX_PROBLEMS:
+            raise self._error(self._findings) from None
         self._refused |= {finding.path[: len(at) + 1] for finding in found} - {at}
         rest = without_mistakes(data, found, at)
         stand_ins = _STAND_INS[model]
@@ -134,22 +139,29 @@ class GuildFile:
             Problem(message, place.file, place.line, spell(place.path))
             for place, message in self._document.mistakes
         ]
-        for path, message, about_key in found:
+        for path, message, about_key in found[:MAX_PROBLEMS]:
             trail = self._trail(path)
             if not any(node.broken for node, _ in trail):
                 node, place = trail[-1]
-                if not about_key:
+                if about_key:
+                    message += name_lookalike(str(path[-1]) if path else "", "The key")
+                else:
                     message = conceal(message, dict(_variables(node)), self._document.variables)
+                    message += "" if node.variables else name_lookalike(node.text, "The value")
                 problems.append(Problem(message, place.file, place.line, spell(place.path or path)))
         # An alias repeats its anchor's problems, at the anchor's line.
         unique = {str(problem): problem for problem in problems}.values()
-        return SpecError(sorted(unique, key=lambda problem: (problem.file or "", problem.line or 0)))
+        ordered = sorted(unique, key=lambda problem: (problem.file or "", problem.line or 0))
+        if len(found) > MAX_PROBLEMS:
+            ordered.append(Problem(TOO_MANY, self._root.place.file))
+        return SpecError(ordered)
 
 
 def _guild_node(root: Node) -> Node:
     """The root without the keys that are not Guild's, and with included lists spliced in."""
     if not isinstance(root.value, dict):
-        raise Unreadable(root.place, "A guild file holds keys with values, such as 'id' and 'agents'.")
+        hint = "" if root.variables else name_lookalike(root.text, "It")
+        raise Unreadable(root.place, f"A guild file holds keys with values, such as 'id' and 'agents'.{hint}")
     value = {key: node for key, node in root.value.items() if key != "$schema" and not key.startswith("x-")}
     for key in ("agents", "routes"):
         if key in value and isinstance(items := value[key].value, list):

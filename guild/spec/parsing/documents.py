@@ -7,7 +7,7 @@ from typing import Any
 
 from guild.core.settings import Settings
 from guild.spec.parsing.formats import PARSERS
-from guild.spec.parsing.nodes import MAX_DEPTH, TOO_DEEP, Node, Place, Unreadable
+from guild.spec.parsing.nodes import MAX_DEPTH, MAX_PROBLEMS, TOO_DEEP, TOO_MANY, Node, Place, Unreadable
 from guild.spec.parsing.paths import MAX_RAW_BYTES, decode, label, locate, read_bytes
 from guild.spec.parsing.variables import expand
 
@@ -54,7 +54,8 @@ class Document:
             return self._count(Node(value, place, text))
         text, used, mistakes = expand(value)
         self.variables |= used
-        self.mistakes += [(place, mistake) for mistake in mistakes]
+        for mistake in mistakes:
+            self._note(place, mistake)
         return self._count(Node(text, place, text, variables=used, broken=bool(mistakes)), 1 + len(value))
 
     def sequence(self, items: list[Node], place: Place) -> Node:
@@ -68,11 +69,12 @@ class Document:
         for key, key_place, value in entries:
             if key in keys:
                 advice = f"It is also on line {keys[key].line}; keep one."
-                self.mistakes.append((key_place, f"The key {key!r} is repeated. {advice}"))
+                self._note(key_place, f"The key {key!r} is repeated. {advice}")
             else:
                 values[key], keys[key] = value, key_place
-        for base in merged:
-            values, keys = base.value | values, base.keys | keys
+        if bases := list(merged)[::-1]:
+            values = {key: value for base in bases for key, value in base.value.items()} | values
+            keys = {key: key_place for base in bases for key, key_place in base.keys.items()} | keys
         return self._count(Node(values, place, keys=keys), 1 + sum(len(entry[0]) for entry in entries))
 
     def reuse(self, node: Node, place: Place) -> Node:
@@ -82,7 +84,7 @@ class Document:
         return node
 
     def mistake(self, place: Place, message: str) -> Node:
-        self.mistakes.append((place, message))
+        self._note(place, message)
         return self._count(Node("", place, broken=True))
 
     def include(self, written: str, place: Place) -> Node:
@@ -101,6 +103,11 @@ class Document:
             self.check_size(place, self._limit)
             node = self.mistake(error.place, str(error))
         return self._included.setdefault(path, node)
+
+    def _note(self, place: Place, message: str) -> None:
+        if len(self.mistakes) == MAX_PROBLEMS:
+            raise Unreadable(place, TOO_MANY)
+        self.mistakes.append((place, message))
 
     def _parse(self, path: Path, text: str, size: int, named_at: Place) -> Node:
         self._raw += size

@@ -6,9 +6,17 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any
 
-from guild.spec.parsing.nodes import Node, NodeBuilder, Place, Unreadable, syntax_error
+from guild.spec.parsing.nodes import MAX_DEPTH, TOO_DEEP, Node, NodeBuilder, Place, Unreadable, syntax_error
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]+|\\.)*+"|[\[\]{}]|[^\s,:\[\]{}]+')
+# A string's closing quote is optional, or an unclosed one would be searched again from each quote in it.
+_TOML_KEY_PART = re.compile(r"""[\w-]++|"(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?""")
+_TOML_TOKEN = re.compile(
+    r'#.*|"""(?:[^"\\]|\\[\s\S]|"(?!""))*+"{0,5}|'
+    r"'{3}(?:[^']|'(?!''))*+'{0,5}|"
+    rf"(?P<key>(?:{_TOML_KEY_PART.pattern})(?:[ \t]*+\.[ \t]*+(?:{_TOML_KEY_PART.pattern}))*+)"
+)
+_TOO_MANY_DIGITS = "A number has too many digits. Put it in quotes."
 
 
 def _parse_yaml(text: str, file: str, document: NodeBuilder) -> Node:
@@ -26,7 +34,7 @@ def _parse_json(text: str, file: str, document: NodeBuilder) -> Node:
         reason = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         raise syntax_error("JSON", f"{reason}.{hint}", text, Place(file, error.lineno)) from None
     except ValueError:
-        raise Unreadable(Place(file), "A number has too many digits. Put it in quotes.") from None
+        raise Unreadable(Place(file), _TOO_MANY_DIGITS) from None
     ends = [match.start() for match in re.finditer("\n", text)]
     tokens = ((m[0], Place(file, bisect_left(ends, m.start()) + 1)) for m in _JSON_TOKEN.finditer(text))
 
@@ -54,6 +62,10 @@ class _WrittenFloat(str):
 def _parse_toml(text: str, file: str, document: NodeBuilder) -> Node:
     import tomllib
 
+    # The library's time and memory grow with the square of a dotted key's length, so that is checked first.
+    for token in _TOML_TOKEN.finditer(text):
+        if token["key"] and len(_TOML_KEY_PART.findall(token["key"])) > MAX_DEPTH:
+            raise Unreadable(Place(file, text.count("\n", 0, token.start()) + 1), TOO_DEEP)
     try:
         data = tomllib.loads(f"{text}\n", parse_float=_WrittenFloat)
     except ValueError as error:
@@ -72,7 +84,11 @@ def _parse_toml(text: str, file: str, document: NodeBuilder) -> Node:
             return document.scalar(float(value), str(value), place)
         if hasattr(value, "isoformat"):  # Dates are text, as in the other formats.
             value = value.isoformat()
-        return document.scalar(value, str(value).lower() if isinstance(value, bool) else str(value), place)
+        try:
+            written = str(value).lower() if isinstance(value, bool) else str(value)
+        except ValueError:
+            raise Unreadable(place, _TOO_MANY_DIGITS) from None
+        return document.scalar(value, written, place)
 
     return read(data, ())
 

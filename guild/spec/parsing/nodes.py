@@ -5,9 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from guild.core.errors import GuildError
+from guild.spec.parsing.lookalikes import lookalike_near
 
 MAX_DEPTH = 50
 TOO_DEEP = f"Lists, mappings and includes are nested over {MAX_DEPTH} deep. Flatten them."
+MAX_PROBLEMS = 100
+"""Checking stops here, because a hint for one problem can cost as much as reading the whole file."""
+TOO_MANY = f"Checking stopped after {MAX_PROBLEMS} problems. Mend those that are listed, and check again."
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +82,6 @@ def syntax_error(language: str, reason: str, text: str, place: Place) -> Unreada
     """Make the error for bad syntax, with a hint if the text seems to have been pasted from a page."""
     if text.lstrip().startswith("```"):
         reason += " Remove the ``` lines around the content."
-    elif (index := text.find("\xa0")) >= 0:
-        line = text.count("\n", 0, index) + 1
-        reason += f" Line {line} has a no-break space, which does not count as a space."
+    else:
+        reason += lookalike_near(text, place.line)
     return Unreadable(place, f"This is not {language}: {reason}")

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 
 from guild.core.errors import did_you_mean
+from guild.spec.parsing.nodes import MAX_PROBLEMS
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)(?::-((?:(?!\$\{)[^}])*))?\})?")
 _QUOTED = re.compile(r"""(?<!\w)(['"])(.+?)\1(?!\w)""")
@@ -19,6 +20,8 @@ def expand(text: str) -> tuple[str, dict[str, str], list[str]]:
         name, default = match.groups()
         if match[0] == "$${":
             return "${"
+        if len(mistakes) > MAX_PROBLEMS:
+            return match[0]
         if name is None:
             mistakes.append("Write a variable as ${NAME} or ${NAME:-default}, and a literal '${' as '$${'.")
         elif name not in os.environ and default is None:

@@ -6,13 +6,25 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.nodes import MappingNode, ScalarNode
 from ruamel.yaml.reader import ReaderError
+from ruamel.yaml.scanner import Scanner
 
 from guild.core.errors import did_you_mean
-from guild.spec.parsing.nodes import Node, NodeBuilder, Place, Unreadable, syntax_error
+from guild.spec.parsing.nodes import MAX_DEPTH, Node, NodeBuilder, Place, Unreadable, syntax_error
 
 _STANDARD = "tag:yaml.org,2002:"
 _CONVERTED = {f"{_STANDARD}{kind}" for kind in ("null", "bool", "int", "float")}
 _KEPT = {f"{_STANDARD}{kind}" for kind in ("str", "timestamp", "value", "merge", "map", "seq")}
+_LONGEST_NUMBER = 4300
+"""Python's own limit for decimal digits. Past it, YAML 1.1's `1:2:3…` would take minutes to convert."""
+
+
+class _ShallowScanner(Scanner):
+    """Stops at brackets that are nested too deep, since the library visits every open one for each token."""
+
+    def fetch_flow_collection_start(self, TokenClass: Any, to_push: str) -> None:
+        if self.flow_level >= MAX_DEPTH:
+            raise RecursionError
+        super().fetch_flow_collection_start(TokenClass, to_push)
 
 
 class YamlParser:
@@ -20,6 +32,7 @@ class YamlParser:
         self._file = file
         self._document = document
         self._yaml = YAML(typ="safe", pure=True)
+        self._yaml.Scanner = _ShallowScanner
         self._yaml.composer.warn_double_anchors = False
         self._seen: dict[int, Node | None] = {}
         """What each of the library's nodes became; None while it is being read."""
@@ -64,7 +77,7 @@ class YamlParser:
 
     def _value(self, scalar: ScalarNode) -> Any:
         try:
-            converts = str(scalar.tag) in _CONVERTED
+            converts = str(scalar.tag) in _CONVERTED and len(scalar.value) <= _LONGEST_NUMBER
             return self._yaml.constructor.construct_object(scalar) if converts else scalar.value
         except (ValueError, LookupError):  # It only looked like a number, as `0x_` does.
             return scalar.value
