@@ -5,6 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from guild.cli.exit_codes import FAILED
@@ -16,6 +17,10 @@ LIFELINE = "GUILD_SUPERVISOR_FD"
 """Names the reading end of a pipe whose writing end only the supervisor has."""
 
 _LAST_SECONDS = 3.0
+_DEFAULT_HANDLERS: dict[int, Any] = {
+    signal.SIGINT: signal.default_int_handler,
+    signal.SIGTERM: signal.SIG_DFL,
+}
 _supervised = threading.Event()
 
 
@@ -73,7 +78,8 @@ async def serve_until_signalled(work: Callable[[], Coroutine[Any, Any, None]], *
             loop.call_soon_threadsafe(task.cancel)
 
     # Not the loop's own signal handlers, which cannot run while an agent blocks the loop.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    _give_forks_default_signals()
+    for number in _DEFAULT_HANDLERS:
         signal.signal(number, stop)
     await asyncio.wait([task])
     if task.cancelled() or not task.exception():
@@ -81,6 +87,32 @@ async def serve_until_signalled(work: Callable[[], Coroutine[Any, Any, None]], *
     else:
         _exit_after(_LAST_SECONDS, FAILED)
         task.result()
+
+
+@cache
+def _give_forks_default_signals() -> None:
+    """Keep a child that an agent forks from taking its own signals for a request to drain the command."""
+    forking, inherited = threading.local(), True
+
+    # Until the child has its own handlers, a signal to it would be lost or reach the parent's event loop.
+    def hold() -> None:
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _DEFAULT_HANDLERS)
+
+    def release() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    def restore() -> None:
+        nonlocal inherited
+        # A child's own children keep whatever handlers it has set by then.
+        if inherited:
+            inherited = False
+            signal.set_wakeup_fd(-1)
+            for number, handler in _DEFAULT_HANDLERS.items():
+                signal.signal(number, handler)
+        release()
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=hold, after_in_parent=release, after_in_child=restore)
 
 
 def _exit_after(seconds: float, code: int) -> None:
