@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import lru_cache
+from math import inf
 from typing import Any, Literal
 
 import orjson
@@ -73,18 +74,20 @@ class History:
         text, most = text_of(content), props.max_history_bytes // 2
         parts = [] if isinstance(content, str) or all(part.type == "text" for part in content) else content
         if _size_of(text, parts) > most:
-            text, parts = _shortened(text, most), []
+            text, parts = _shortened(text if text.strip() else _placeholders(parts), most), []
         self._append(role, text, parts, text_format, at, conversation_id)
 
-    def bound(self, now: datetime, props: UserProxyAgentProps) -> datetime | None:
+    def bound(self, now: datetime, props: UserProxyAgentProps, room: float = inf) -> datetime | None:
         """Keep the newest entries within the limits on count, bytes and age, from the start of a turn.
 
+        `room` limits the JSON, which escapes can make six times as long as the text.
         Returns when the oldest one that is left will be too old.
         """
         entries, lifetime, cut_turns = self._entries, _lifetime(props.history_ttl), []
         while entries and (
             len(entries) > props.max_history_messages
             or self._size > props.max_history_bytes
+            or len(self._json) > room
             or entries[0].at + lifetime <= now
         ):
             if entries[0].role == "user":
@@ -141,6 +144,11 @@ def _lifetime(seconds: float) -> timedelta:
 def _size_of(text: str, parts: list[ContentPart]) -> int:
     size = len(text.encode())
     return size + sum(len(plain_json(part)) for part in parts) if parts else size
+
+
+def _placeholders(parts: list[ContentPart]) -> str:
+    """What stands for attachments that were too large to keep. Model servers refuse an empty message."""
+    return " ".join(f"[{part.type} not kept]" for part in parts if part.type != "text") or _CUT.strip()
 
 
 def _shortened(text: str, most: int) -> str:

@@ -8,17 +8,19 @@ import json
 from contextlib import suppress
 from datetime import datetime
 from functools import cache
+from typing import Annotated
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, FailFast, TypeAdapter, ValidationError
 
 from guild.builtin.proxy_state import ProxyState, Turn, chat_request
 from guild.core.agent import Agent
+from guild.core.codec import codec_for, plain_json
 from guild.core.context import Context
 from guild.core.errors import GuildError, Refused, UnknownAgent
 from guild.core.handlers import event, message_handler
 from guild.core.ids import DEFAULT_KEY, AgentId, TopicId
-from guild.core.messages import RawMessage, message_type
-from guild.core.outcomes import Failure
+from guild.core.messages import TEXT, RawMessage, message_type
+from guild.core.outcomes import FAILURE, Failure
 from guild.core.users import (
     AlertLevel,
     CancelTurns,
@@ -31,7 +33,8 @@ from guild.core.users import (
     UserProxyAgentProps,
 )
 
-_PARTS: TypeAdapter[list[ContentPart]] = TypeAdapter(list[ContentPart])
+_PARTS: TypeAdapter[list[ContentPart]] = TypeAdapter(Annotated[list[ContentPart], FailFast()])
+_ENDINGS = {FAILURE: Failure, UserChatResponse.__name__: UserChatResponse}
 _agent_named = cache(AgentId.from_str)
 
 
@@ -51,6 +54,27 @@ class UserProxyAgent(Agent):
     props: UserProxyAgentProps
     state: ProxyState
 
+    # This comes first and takes any type, so that no answer can pass for another message or fail to be read.
+    @event(match=_is_outcome)
+    async def end_turn(self, outcome: RawMessage, ctx: Context) -> None:
+        turns = self.state.turns
+        if not turns or turns[0].request_id != ctx.in_reply_to:
+            return
+        self._check_user(ctx)
+        turn = turns.pop(0)
+        try:
+            ending = _read_outcome(outcome)
+            if isinstance(ending, Failure):
+                if ending.kind == "timeout":
+                    # Otherwise the target's instance stays busy with it, and the next turn waits behind it.
+                    await ctx.cancel(turn.asked.conversation_id)
+                await self._fail(turn, ending, ctx)
+            else:
+                await self._answer(turn, ending, ctx)
+        except GuildError as error:
+            await self._fail(turn, Failure.of(error), ctx)
+        await self._open_next(ctx)
+
     @message_handler
     async def take_turn(self, message: UserMessage | UserChatRequest, ctx: Context) -> None:
         self._check_user(ctx)
@@ -65,25 +89,6 @@ class UserProxyAgent(Agent):
                 return await self._fail(turn, Failure(kind="busy", message=refusal), ctx)
         turns.append(turn)
         return await self._open_next(ctx)
-
-    @event(match=_is_outcome)
-    async def end_turn(self, outcome: str | UserChatResponse | Failure | RawMessage, ctx: Context) -> None:
-        turns = self.state.turns
-        if not turns or turns[0].request_id != ctx.in_reply_to:
-            return
-        self._check_user(ctx)
-        turn = turns.pop(0)
-        if isinstance(outcome, Failure):
-            if outcome.kind == "timeout":
-                # Otherwise the target's instance stays busy with it, and the next turn waits behind it.
-                await ctx.cancel(turn.asked.conversation_id)
-            await self._fail(turn, outcome, ctx)
-        else:
-            try:
-                await self._answer(turn, _as_response(outcome), ctx)
-            except GuildError as error:
-                await self._fail(turn, Failure.of(error), ctx)
-        await self._open_next(ctx)
 
     @event
     async def tell(self, message: UserChatResponse | SystemAlert, ctx: Context) -> None:
@@ -123,7 +128,7 @@ class UserProxyAgent(Agent):
 
     async def _open(self, turn: Turn, ctx: Context) -> None:
         props, content, history, now = self.props, turn.content, self.state.history, ctx.now()
-        history.bound(now, props)
+        history.bound(now, props, _room_for_history(ctx))
         request = chat_request(self.id.key, content, history if props.include_message_history else None)
         destination = await self._destination(turn, request, ctx)
         try:
@@ -210,18 +215,29 @@ class UserProxyAgent(Agent):
 
     async def _bound_history(self, now: datetime, ctx: Context) -> None:
         state = self.state
-        due = state.history.bound(now, self.props)
+        due = state.history.bound(now, self.props, _room_for_history(ctx))
         if due and not (state.reminder_due and now <= state.reminder_due <= due):
             state.reminder_due = due
             await ctx.send(self.id, ExpireHistory(), delay=due - now, detach=True)
 
 
-def _as_response(answer: str | UserChatResponse | RawMessage) -> UserChatResponse:
+def _room_for_history(ctx: Context) -> float:
+    """The history must fit in a request, and in the state beside the queued turns, or no turn could end."""
+    return 0.7 * min(ctx.settings.max_state_bytes, ctx.settings.max_message_bytes)
+
+
+def _read_outcome(outcome: RawMessage) -> UserChatResponse | Failure:
+    """Raises `InvalidMessage` if the outcome has the name of one of the two, but not its fields."""
+    if cls := _ENDINGS.get(outcome.type):
+        ending: UserChatResponse | Failure = codec_for(cls).load(plain_json(outcome.payload))
+        return ending
+    if outcome.type == TEXT and isinstance(outcome.payload, str):
+        return UserChatResponse(content=outcome.payload)
+    return _as_response(outcome)
+
+
+def _as_response(answer: RawMessage) -> UserChatResponse:
     """Turn an agent's answer into a response. Content parts are kept, and any other model becomes JSON."""
-    if isinstance(answer, UserChatResponse):
-        return answer
-    if isinstance(answer, str):
-        return UserChatResponse(content=answer)
     data = answer.payload
     if data is None:
         return UserChatResponse(content="")
