@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from guild import Guild
+from guild import AskTimeout, Guild
 from tests.released import traffic
 from tests.released.format_1 import outside, script
 from tests.support.processes import ROOT, Processes, environment
@@ -97,3 +97,37 @@ async def test_counts_stay_exact_while_partitions_move_both_ways(redis_url, star
             found = [(tally["counts"], tally["out_of_order"]) for tally in await tallies(agent)]
             assert found == [(rounds, 0)] * traffic.KEYS
         assert await guild.dead_letters() == []
+
+
+KEYED_ASK = """
+import asyncio, sys
+from guild import Guild
+from tests.released.traffic import Numbered
+
+async def main():
+    async with Guild.connect("mixed", sys.argv[1]) as guild:
+        message = Numbered(client="c", number=0)
+        print(await guild.ask("back/a", message, timeout=20, idempotency_key=sys.argv[2]))
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize("code", [OLD, NEW], ids=["released worker", "new worker"])
+async def test_an_idempotency_key_holds_across_releases(redis_url, start, tmp_path, code):
+    (file := tmp_path / "mixed.yaml").write_text(traffic.FILE)
+
+    def ask(client_code, key):
+        command = [sys.executable, "-c", KEYED_ASK, redis_url, key]
+        return int(subprocess.check_output(command, cwd=client_code, env=environment()))
+
+    await asyncio.to_thread((await start(file, code)).stop)
+    async with Guild.connect("mixed", redis_url) as guild:
+        with pytest.raises(AskTimeout):
+            await guild.ask(
+                "back/a", traffic.Numbered(client="c", number=0), timeout=0.2, idempotency_key="late"
+            )
+        await start(file, code)
+        await guild.wait_idle()
+    calls = [(NEW, "late"), (OLD, "late"), (NEW, "late"), (OLD, "other"), (NEW, "other")]
+    assert [await asyncio.to_thread(ask, *call) for call in calls] == [1, 1, 1, 2, 2]
