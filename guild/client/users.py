@@ -122,6 +122,8 @@ class User:
 
         One that does not fit the question's schema raises `InvalidMessage`, and leaves it open.
         """
+        from guild.client.answers import check_answer  # jsonschema is slow to import.
+
         connection = self._connection
         closed = QuestionClosed("That question is not open. It was answered, timed out or was withdrawn.")
         written = await users.question(connection.broker, self.id, check_text(question_id, "question id"))
@@ -129,7 +131,7 @@ class User:
             raise closed
         question: StoredQuestion = orjson.loads(written)
         _, body = encode(value, connection.settings, answer=True)
-        _check_answer(codec_for(Any).load(body), question["schema"])
+        check_answer(codec_for(Any).load(body), question["schema"])
         if not await connection.writer.submit(lambda batch: batch.close_question(question, DATA, body)):
             raise closed
 
@@ -177,19 +179,6 @@ def _as_message(given: UserInput, target: AgentId | str | None) -> UserMessage |
         return given if target is None else given.model_validate({**dict(given), "target": target})
     except ValidationError as error:
         raise InvalidMessage(f"The message is not valid: {explain(error)}.") from None
-
-
-def _check_answer(value: Any, schema: dict[str, Any]) -> None:
-    from jsonschema import Draft202012Validator
-    from jsonschema.exceptions import best_match
-    from referencing import Registry
-
-    # With an empty registry, a `$ref` in a stored schema can never be fetched from anywhere.
-    if problem := best_match(Draft202012Validator(schema, registry=Registry()).iter_errors(value)):
-        field = ".".join(map(str, problem.absolute_path))
-        raise InvalidMessage(
-            f"The answer does not fit the question: {field}{': ' if field else ''}{problem.message[:300]}."
-        )
 
 
 def _question(stored: StoredQuestion) -> Question:

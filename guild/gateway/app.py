@@ -8,6 +8,8 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import HTTPConnection
+from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 
 from guild.api.guild import Guild
@@ -19,7 +21,8 @@ from guild.gateway.caller import Gateway
 from guild.gateway.guard import Guard
 from guild.gateway.identity import Identify, choose_sign_in
 from guild.gateway.limits import Limits, Rates, Sockets
-from guild.gateway.problems import answer_error
+from guild.gateway.problems import problem_for, response_for
+from guild.gateway.sse import is_event_source, reconnect_later
 
 # A router that shows more than one user's data takes `dependencies=[Depends(require_operator)]`.
 _ROUTERS = (pages.router, rest.router, websocket.router, console.router, metrics.router)
@@ -69,7 +72,7 @@ def create_app(
         app.include_router(router)
     app.mount("/static", StaticFiles(directory=pages.STATIC))
     for error in (GuildError, HTTPException, RequestValidationError):
-        app.add_exception_handler(error, answer_error)
+        app.add_exception_handler(error, _answer_error)
     app.add_middleware(Guard, sign_in=sign_in.kind, origins=origins, max_body_bytes=limits.max_body_bytes)
     if origins:
         app.add_middleware(
@@ -81,6 +84,13 @@ def create_app(
             expose_headers=["Retry-After"],
         )
     return app
+
+
+async def _answer_error(connection: HTTPConnection, error: Exception) -> Response:
+    problem = problem_for(error)
+    if problem.retry_after is not None and is_event_source(connection):
+        return reconnect_later(connection, problem)
+    return response_for(error, problem)
 
 
 def _check_origin(origin: str) -> str:

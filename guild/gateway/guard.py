@@ -1,11 +1,14 @@
 """The middleware that checks where each request comes from, and how big it is."""
 
+import os
 from collections.abc import Collection
 from ipaddress import ip_address
+from typing import Any, cast
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from guild.gateway.identity import SECRET_VARIABLE, SignInKind
 from guild.gateway.problems import Rejected, response_for
@@ -40,6 +43,9 @@ class Guard:
         self._sign_in = sign_in
         self._origins = origins
         self._max_body_bytes = max_body_bytes
+        # uvicorn applies a proxy's forwarded address and scheme, but leaves its forwarded host to the app.
+        trusted = os.environ.get("FORWARDED_ALLOW_IPS", "127.0.0.1,::1")
+        self._proxies = ProxyHeadersMiddleware(cast(Any, app), trusted).trusted_hosts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -64,7 +70,7 @@ class Guard:
                 _check_local(scope, headers)
             # A browser adds cookies to another site's requests, but never a token.
             if self._sign_in != "token":
-                self._check_origin(headers)
+                self._check_origin(scope, headers)
             if (length := headers.get("content-length", "")).isdecimal():
                 self._check_size(int(length))
         except (Rejected, HTTPException) as error:
@@ -76,12 +82,24 @@ class Guard:
             # FastAPI turns any other error that comes from reading a body into a 400.
             raise HTTPException(413, f"The body is too large: the limit is {self._max_body_bytes} bytes.")
 
-    def _check_origin(self, headers: Headers) -> None:
+    def _check_origin(self, scope: Scope, headers: Headers) -> None:
         origin = headers.get("origin")
         if origin is None or origin in self._origins:
             return
-        if origin.partition("://")[2].lower() != headers.get("host", "").lower():
+        hosts = [headers.get("host", "")]
+        if self._came_through_trusted_proxy(scope):
+            hosts.append(headers.get("x-forwarded-host", "").partition(",")[0].strip())
+        scheme, _, site = origin.lower().partition("://")
+        usual_port = ":443" if scheme == "https" else ":80"
+        is_ours = bool(site) and site in (host.lower().removesuffix(usual_port) for host in hosts)
+        # A request that looks plain may have had its TLS ended by a proxy, so only the reverse is refused.
+        if not is_ours or (scope.get("scheme") in ("https", "wss") and scheme != "https"):
             raise Rejected(403, "forbidden", f"Pages at {origin[:200]} are not among the allowed origins.")
+
+    def _came_through_trusted_proxy(self, scope: Scope) -> bool:
+        """When uvicorn trusts a proxy, it replaces the peer with the forwarded address, which has port 0."""
+        peer = scope.get("client")
+        return peer is not None and (peer[1] == 0 or peer[0] in self._proxies)
 
 
 def _check_local(scope: Scope, headers: Headers) -> None:

@@ -15,10 +15,13 @@ from starlette.requests import HTTPConnection
 from guild.core.durations import Duration, seconds
 from guild.core.errors import InvalidValue
 from guild.core.ids import check_user_id
+from guild.core.log import get_logger
 from guild.gateway.problems import Rejected
 
 SECRET_VARIABLE = "GUILD_JWT_SECRET"
 _TOKEN_SUBPROTOCOL = "bearer."
+_CLOCK_SKEW = 60
+_SHORTEST_SECRET = 32  # RFC 7518 asks for a key as long as the hash.
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,18 +63,40 @@ class TokenSignIn:
     kind: SignInKind = "token"
 
     async def __call__(self, connection: HTTPConnection) -> Identity:
+        token = _token_of(connection)
         try:
             claims = jwt.decode(
-                _token_of(connection), self.secret, ["HS256"], options={"require": ["exp", "sub"]}
+                token, self.secret, ["HS256"], options={"require": ["exp", "sub"]}, leeway=_CLOCK_SKEW
             )
-            return Identity(claims["sub"], claims.get("operator") is True, float(claims["exp"]))
-        except jwt.ExpiredSignatureError:
-            raise unauthorized("The token has expired. Get a new one.") from None
-        except (jwt.InvalidTokenError, TypeError, OverflowError):
-            raise unauthorized(
-                "The token is not valid. It needs `sub`, `exp` and an HS256 signature "
-                "by this gateway's secret. `guild token` makes one."
-            ) from None
+            # The leeway is for a token that is new. One that has run out could hold no socket open.
+            if (expires_at := float(claims["exp"])) <= time.time():
+                raise jwt.ExpiredSignatureError
+        except (jwt.InvalidTokenError, TypeError, OverflowError) as error:
+            raise unauthorized(_why_refused(error)) from None
+        return Identity(claims["sub"], claims.get("operator") is True, expires_at)
+
+
+def _why_refused(error: Exception) -> str:
+    """PyJWT checks the signature before the claims, so a forged token learns nothing about those."""
+    match error:
+        case jwt.ExpiredSignatureError():
+            return "The token has expired. Get a new one."
+        case jwt.ImmatureSignatureError():
+            return (
+                f"The token is not valid yet: its `iat` or `nbf` is over {_CLOCK_SKEW} s in the future. "
+                "Check the clocks of its issuer and of this gateway."
+            )
+        case jwt.InvalidAudienceError():
+            return "The token names an audience (`aud`), and this gateway has none. Leave that claim out."
+        case jwt.MissingRequiredClaimError():
+            return f"The token lacks the claim `{error.claim}`. It needs `sub` and `exp`."
+        case jwt.InvalidSignatureError():
+            return "The token's signature was not made with this gateway's secret. `guild token` makes one."
+        case jwt.InvalidAlgorithmError():
+            return "The token's algorithm is not HS256, which is the only one that this gateway accepts."
+        case jwt.InvalidTokenError():
+            return f"The token is malformed: {str(error)[:200].rstrip('.')}. `guild token` makes one."
+    return "The token is malformed: `exp`, `iat` and `nbf` must be numbers of seconds."
 
 
 def _token_of(connection: HTTPConnection) -> str:
@@ -123,5 +148,10 @@ def choose_sign_in(secret: str | None, identify: Identify | None) -> SignIn:
     if identify:
         return HostSignIn(identify)
     if secret := secret or os.environ.get(SECRET_VARIABLE):
+        if len(secret.encode()) < _SHORTEST_SECRET:
+            get_logger().warning(
+                f"The gateway's secret has under {_SHORTEST_SECRET} bytes, so whoever has a token may be "
+                "able to guess it. `openssl rand -hex 32` makes a good one."
+            )
         return TokenSignIn(secret)
     return DevelopmentSignIn()

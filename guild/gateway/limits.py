@@ -32,6 +32,8 @@ class Limits(BaseModel):
     """How long Redis may stay silent before requests get 503."""
     keepalive: Seconds = 15.0
     """The longest silence on a socket, so that proxies keep it open."""
+    idle_timeout: Seconds = 75.0
+    """How long a connection stays open between requests. A load balancer must be the first to close it."""
 
 
 class Rates:

@@ -20,7 +20,7 @@ class About(BaseModel):
     sign_in: SignInKind
 
 
-@router.get("/", include_in_schema=False)
+@router.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
 async def chat_page() -> FileResponse:
     return FileResponse(STATIC / "chat.html")
 
@@ -31,12 +31,14 @@ async def about(gateway: ThisGateway) -> About:
     return About(name=gateway.access.guild.name, sign_in=gateway.sign_in.kind)
 
 
+@router.head("/healthz", include_in_schema=False)
 @router.get("/healthz")
 async def healthz() -> dict[str, str]:
     """The process is alive. A restart would not bring Redis back, so this does not ask it."""
     return {"status": "ok"}
 
 
+@router.head("/readyz", include_in_schema=False)
 @router.get("/readyz", responses={503: {"model": Problem, "description": "Redis is away"}})
 async def readyz(gateway: ThisGateway) -> dict[str, str]:
     """Redis answers. Workers need not be running, since messages wait for them."""

@@ -9,7 +9,6 @@ from typing import Any
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
-from starlette.requests import HTTPConnection
 from starlette.responses import Response
 
 from guild.client.idempotency import KeyReused
@@ -83,8 +82,8 @@ def unavailable() -> Rejected:
     return Rejected(503, "unavailable", "The guild cannot be reached. Try again shortly.", retry_after=1)
 
 
-def response_for(error: Exception) -> Response:
-    problem = problem_for(error)
+def response_for(error: Exception, problem: Problem | None = None) -> Response:
+    problem = problem or problem_for(error)
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
     if problem.retry_after is not None:
         headers["Retry-After"] = str(problem.retry_after)
@@ -93,10 +92,6 @@ def response_for(error: Exception) -> Response:
     # Escaped to ASCII, because the detail may quote input that is not valid Unicode.
     body = json.dumps(problem.model_dump(exclude_none=True))
     return Response(body, problem.status, headers, media_type="application/json")
-
-
-async def answer_error(_: HTTPConnection, error: Exception) -> Response:
-    return response_for(error)
 
 
 def _explain(mistakes: Sequence[Mapping[str, Any]]) -> str:

@@ -24,7 +24,8 @@ class _Shape(BaseModel):
 class Chat(_Shape):
     """A `UserMessage` if `content` is text, and otherwise a `UserChatRequest`."""
 
-    content: str | list[ContentPart] | None
+    # Describing every wrong item of a long list would take a thousand times the body's memory.
+    content: str | Annotated[list[ContentPart], Field(fail_fast=True)] | None
     target: str | None = None
     """An id from `/v1/agents`. Without one, the guild's routes and default target decide."""
 

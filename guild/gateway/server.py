@@ -6,6 +6,7 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from math import ceil
 
 import uvicorn
 from fastapi import FastAPI
@@ -47,6 +48,7 @@ class Server(uvicorn.Server):
             ws_ping_timeout=limits.slow_client_timeout,
             # A compressor would hold more memory than all the rest of a socket.
             ws_per_message_deflate=False,
+            timeout_keep_alive=ceil(limits.idle_timeout),
             timeout_graceful_shutdown=GRACE,
         )
         super().__init__(config)

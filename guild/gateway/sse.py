@@ -4,11 +4,13 @@ import asyncio
 from contextlib import suppress
 
 from pydantic_core import to_json
-from starlette.responses import StreamingResponse
+from starlette.requests import HTTPConnection
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from guild.gateway.caller import Caller
-from guild.gateway.feed import ClientGone, deliver, open_feed, until_one_ends
+from guild.gateway.feed import ClientGone, deliver, error_frame, open_feed, until_one_ends
+from guild.gateway.problems import Problem
 from guild.gateway.schemas import Frame
 
 
@@ -52,6 +54,22 @@ class EventStream(StreamingResponse):
         if not dropped:
             with suppress(ClientGone):
                 await write(b"")
+
+
+def is_event_source(connection: HTTPConnection) -> bool:
+    """Whether the request asks for the event stream in the way that a browser's `EventSource` does."""
+    accepted = connection.headers.get("accept", "")
+    return connection.scope["path"].endswith("/v1/events") and EventStream.media_type in accepted
+
+
+def reconnect_later(connection: HTTPConnection, problem: Problem) -> Response:
+    """A stream of one error, after which an `EventSource` tries again. It never does after a 503 or 429."""
+    fields = f"retry: {(problem.retry_after or 1) * 1000}\n"
+    # By the standard, each new stream starts with an empty id, which its first event would make the cursor.
+    if cursor := connection.headers.get("last-event-id"):
+        fields += f"id: {cursor}\n"
+    body = fields.encode("latin-1") + _encode(error_frame(problem))
+    return Response(body, media_type=EventStream.media_type)
 
 
 def _encode(frame: Frame) -> bytes:

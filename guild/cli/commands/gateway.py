@@ -54,6 +54,9 @@ def gateway(
         str | None, _limit("ready_timeout", "TIME", "How long Redis may stay silent before a 503.")
     ] = None,
     keepalive: Annotated[str | None, _limit("keepalive", "TIME", "The longest silence on a socket.")] = None,
+    idle_timeout: Annotated[
+        str | None, _limit("idle_timeout", "TIME", "How long a connection stays open between requests.")
+    ] = None,
 ) -> None:
     """Serve a guild's users over HTTP and WebSocket, with a chat page."""
     limits = {
@@ -65,6 +68,7 @@ def gateway(
         "slow_client_timeout": slow_client_timeout,
         "ready_timeout": ready_timeout,
         "keepalive": keepalive,
+        "idle_timeout": idle_timeout,
     }
     loop.run(_serve(guild, url, host, port, origins or [], limits), log_level="info")
 
