@@ -35,7 +35,7 @@ class Blueprint:
         self.cls = cls
         self.props_class = self._props_class()
         self.state_class = self._state_class()
-        self.state_codec = codec_for(self.state_class) if self.state_class else None
+        self.state_codec = codec_for(self.state_class, "state") if self.state_class else None
         self.custom_state = self._has_custom_state()
         self.handlers: list[Handler] = []
         self.scheduled: dict[str, Handler] = {}

@@ -10,9 +10,17 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
+def text_of(error: BaseException) -> str:
+    """The error's text. A faulty `__str__` must not take the place of the error that is being reported."""
+    try:
+        return str(error)
+    except Exception:
+        return "<exception str() failed>"
+
+
 def describe(error: BaseException) -> str:
     """The error's class and text, in a form that is always safe to store."""
-    text = str(error)[:4000].encode(errors="backslashreplace").decode()
+    text = text_of(error)[:4000].encode(errors="backslashreplace").decode()
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 

@@ -96,11 +96,15 @@ def encode(message: object, limits: Settings, *, answer: bool = False) -> tuple[
     if form := _wire_form(cls):
         name, codec = form
     elif isinstance(message, RawMessage):
-        name, codec, message = check_name(message.type, "message type"), codec_for(Any), message.payload
+        name, codec, message = (
+            check_name(message.type, "message type"),
+            codec_for(Any, "data"),
+            message.payload,
+        )
     elif answer and cls is str:
         name, codec = TEXT, codec_for(str)
     elif answer:
-        name, codec = TEXT if isinstance(message, str) else DATA, codec_for(Any)
+        name, codec = TEXT if isinstance(message, str) else DATA, codec_for(Any, "data")
     elif isinstance(message, type):
         raise InvalidMessage(f"Send an instance, as in {message.__name__}(...), not the class itself.")
     else:

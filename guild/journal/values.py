@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import date, time, timedelta
@@ -10,19 +9,24 @@ from decimal import Decimal
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
+from types import SimpleNamespace
 from typing import Any, get_args, get_origin, get_type_hints
 from uuid import UUID
 
 import orjson
 from pydantic import BaseModel
 
-from guild.core.codec import codec_for
-from guild.core.errors import DefinitionError, InvalidMessage, RemoteError, describe
+from guild.core.codec import codec_for, losses
+from guild.core.errors import DefinitionError, InvalidMessage, RemoteError, ReplayMismatch, describe
 from guild.core.ids import derive_id
 from guild.core.messages import DATA, check_size, is_message_class
 from guild.core.settings import Settings
+from guild.journal.classes import loaded_class, path_of
+from guild.journal.errors import rebuild_error, record_error
 
 RAISED = "(raised)"
+_EXACT = b'{"exact":true}'
+"""The details of a result that must not be read as anything but its own class."""
 
 
 def digest_of(*values: object) -> str:
@@ -77,37 +81,86 @@ def _given_fields(message: Any) -> Iterator[tuple[str, object]]:
 
 
 def write_result(fn: Callable[..., Any], result: object, settings: Settings) -> tuple[str, bytes, bytes]:
-    """By the function's return annotation; without one, by the result's own class, or as JSON data."""
-    annotation, name = _returns(fn), DATA
-    if annotation is Any and is_message_class(type(result)):
-        name = _path(type(result))
+    """The name, body and details of a step's result.
+
+    It is written by the function's return annotation; without one, by its own class, or as JSON data.
+    """
+    (annotation, remark), name, details = _returns(fn), DATA, b""
+    if annotation is Any and is_message_class(cls := type(result)):
+        name = path_of(cls)
+        if loaded_class(name, BaseModel) is not None:
+            annotation, details = cls, _EXACT if settings.lossy_values == "refuse" else b""
     try:
-        body = codec_for(annotation).dump(result, settings)
-    except InvalidMessage as error:
-        raise InvalidMessage(f"The step ran, but its result cannot be recorded. {error}") from None
-    return name, check_size("The step's result", body, settings), b""
+        codec = codec_for(annotation)
+        label = f"{getattr(_unbound(fn), '__qualname__', 'step')}()" if annotation is Any else None
+        body = codec.dump(result, settings, label)
+    except (InvalidMessage, DefinitionError) as error:
+        raise InvalidMessage(f"The step ran, but its result cannot be recorded. {error}{remark}") from None
+    return name, check_size("The step's result", body, settings), details
 
 
 def read_result(fn: Callable[..., Any], name: str, body: bytes, details: bytes) -> Any:
     """The first run gets its result through here too, so it has the same type on every run."""
-    cls = None if name == DATA else _loaded_class(name, BaseModel)
-    return codec_for(cls if is_message_class(cls) else _returns(fn)).load(body)
+    cls = None if name == DATA else loaded_class(name, BaseModel)
+    if is_message_class(cls):
+        return codec_for(cls).load(body)
+    annotation = _returns(fn)[0]
+    if name != DATA and annotation is Any:
+        if details == _EXACT:
+            raise ReplayMismatch(
+                f"A step returned a {name}, and this process has no such class. "
+                "Import it at the top of the module, or name it in the function's return annotation."
+            )
+        losses.warn("A step's result", {name: "is not a class that this process can find, so it is a dict"})
+    return codec_for(annotation).load(body)
 
 
 def write_error(error: BaseException, settings: Settings) -> tuple[bytes, bytes]:
-    args = error.args if all(isinstance(arg, str | int | None) for arg in error.args) else None
-    try:
-        return orjson.dumps([_path(type(error)), args, describe(error)]), b""
-    except TypeError:
-        return orjson.dumps([_path(type(error)), None, describe(error)]), b""
+    """The body, which has the class, plain arguments and text, and the details, which have all the rest.
+
+    It never raises: that would hide the failure that is being recorded.
+    """
+    path, text = path_of(type(error)), describe(error)
+    body, details = orjson.dumps([path, None, text]), b""
+    with suppress(TypeError):
+        if all(isinstance(arg, str | int | None) for arg in error.args):
+            whole = orjson.dumps([path, error.args, text])
+            body = whole if len(whole) <= settings.max_message_bytes else body
+    with suppress(Exception):
+        details, lost = record_error(error, settings)
+        losses.warn(type(error).__name__, lost)
+    return body, details
 
 
 def read_error(body: bytes, details: bytes, original: Exception | None = None) -> Exception:
-    """An exception of the recorded class and arguments. Attributes that do not follow from those are lost."""
-    if original is not None:
+    """The error to raise in the handler. The run in which it happened passes the `original`."""
+    error, exact = None, True
+    if details:
+        with suppress(Exception):
+            error, exact = rebuild_error(details)
+    if original is not None and not exact:
         return original
+    rebuilt = error if isinstance(error, Exception) else _from_body(body)
+    return rebuilt if original is None else _with_tracebacks(rebuilt, original)
+
+
+def _with_tracebacks(rebuilt: Exception, original: Exception) -> Exception:
+    """The log still shows where the step failed."""
+    pairs: list[tuple[Any, Any]] = [(rebuilt, original)]
+    while pairs:
+        copy, error = pairs.pop()
+        if copy is not None and error is not None and error.__traceback__ and not copy.__traceback__:
+            copy.with_traceback(error.__traceback__)
+            pairs += [(copy.__cause__, error.__cause__), (copy.__context__, error.__context__)]
+            if isinstance(copy, BaseExceptionGroup) and isinstance(error, BaseExceptionGroup):
+                pairs += zip(copy.exceptions, error.exceptions, strict=False)
+    return rebuilt
+
+
+def _from_body(body: bytes) -> Exception:
+    """For an outcome that has no details. Attributes that do not follow from the arguments are lost."""
     path, args, text = orjson.loads(body)
-    cls = _loaded_class(path, Exception)
+    cls = loaded_class(path, Exception)
     if cls and issubclass(cls, Exception):
         args = (text.partition(": ")[2],) if args is None else tuple(args)
         with suppress(Exception):
@@ -120,36 +173,31 @@ def read_error(body: bytes, details: bytes, original: Exception | None = None) -
     return RemoteError(text, path.rpartition(":")[2])
 
 
-def _returns(fn: Callable[..., Any]) -> Any:
+def _unbound(fn: Callable[..., Any]) -> Callable[..., Any]:
     while isinstance(fn, partial):
         fn = fn.func
+    return fn
+
+
+def _returns(fn: Callable[..., Any]) -> tuple[Any, str]:
+    """The type that a result is read as, and a remark if the function's annotation is of no use."""
+    fn = _unbound(fn)
+    if inspect.isclass(fn) and not is_message_class(fn):
+        return Any, ""
     try:
-        annotation = (
-            fn if is_message_class(fn) else get_type_hints(fn, include_extras=True).get("return", Any)
-        )
+        annotation = fn if inspect.isclass(fn) else _return_annotation(fn)
         if getattr(get_origin(annotation), "__name__", "") in ("Awaitable", "Coroutine"):
             annotation = get_args(annotation)[-1]
-        if inspect.isclass(fn) and annotation is not fn:
-            return Any
         codec_for(annotation)
-    except (NameError, TypeError, DefinitionError):
-        return Any
-    return annotation
+    except (NameError, AttributeError, TypeError, DefinitionError) as error:
+        return Any, f" The function's return annotation cannot be used: {error}"
+    return annotation, ""
 
 
-def _path(cls: type) -> str:
-    return f"{cls.__module__}:{cls.__qualname__}".replace(" ", "")
-
-
-def _loaded_class(path: str, base: type) -> type | None:
-    """Looks only among classes that this process has already defined. Redis never causes an import."""
-    module, _, qualified = path.partition(":")
-    found = vars(sys.modules[module]).get(qualified) if module in sys.modules else None
-    if isinstance(found, type):
-        return found
-    candidates = [base]
-    while candidates:
-        if _path(cls := candidates.pop()) == path:
-            return cls
-        candidates += type.__subclasses__(cls)
-    return None
+def _return_annotation(fn: Callable[..., Any]) -> Any:
+    """A parameter's annotation may name what only a type checker imports, so those are left alone."""
+    written = getattr(fn, "__annotations__", {}).get("return", Any)
+    holder = SimpleNamespace(__annotations__={"return": written})
+    scope = getattr(inspect.unwrap(fn), "__globals__", {})
+    parameters = {each.__name__: each for each in getattr(fn, "__type_params__", ())}
+    return get_type_hints(holder, scope, parameters, include_extras=True)["return"]

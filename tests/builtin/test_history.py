@@ -67,6 +67,7 @@ def test_what_the_proxy_writes_is_what_the_models_would(said, content):
         )
 
     request = ChatRequest(user_id="ann", text=as_text(content), content=as_parts(content), history=entries)
+    request = ChatRequest.model_validate(request.model_dump())  # The proxy sets every field.
     assert encode(chat_request("ann", content, history), Settings()) == encode(request, Settings())
 
     codec = codec_for(ProxyState)

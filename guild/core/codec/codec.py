@@ -8,14 +8,16 @@ from contextlib import suppress
 from datetime import date, datetime
 from enum import Enum, StrEnum
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, Literal
 from uuid import UUID
 
 import orjson
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import to_json
 
+from guild.core.codec import losses, unset
 from guild.core.codec.schemas import has_serializer, schema_nodes, takes_extras
+from guild.core.codec.screening import DOUBTFUL, INTACT, has_fixed_offset, screen_for
 from guild.core.codec.validation import explain, fail_fast_validator
 from guild.core.errors import DefinitionError, InvalidMessage, LimitExceeded
 from guild.core.ids import shortest_form
@@ -42,6 +44,10 @@ _NO_FIELDS: dict[str, Any] = {}
 
 _Writer = Callable[[Any], bytes]
 
+Use = Literal["value", "state", "data"]
+"""A `value` is read back as the same type. So is `state`, but all its own fields then count as set.
+The reader of `data` chooses a type, so the writer cannot know what is lost."""
+
 
 class SelfWriting:
     """A value of Guild's own that is made of checked parts, some of which are JSON already.
@@ -61,11 +67,12 @@ class Codec:
     The schema says which checks a value can fail at all, so a plain model pays for none of them.
     Having pydantic raise for a field of the wrong type costs more than writing a small message. So for a
     flat value, that is done once per *shape*: its class, and the classes of its fields' values. Later
-    values of the shape go to the cheapest writer that gives the same bytes.
+    values of the shape go to the cheapest writer that gives the same bytes. Any other value is screened,
+    and only a doubtful one is read back and compared.
     """
 
-    def __init__(self, annotation: Any) -> None:
-        self._annotation = annotation
+    def __init__(self, annotation: Any, use: Use = "value") -> None:
+        self._annotation, self._use = annotation, use
         self.label: str = getattr(annotation, "__name__", None) or str(annotation)
         try:
             self.adapter: TypeAdapter[Any] = TypeAdapter(annotation)
@@ -95,6 +102,8 @@ class Codec:
         self._by_class_alone = not (
             self._picky or any(map(has_serializer, nodes)) or any(map(takes_extras, nodes))
         )
+        self._screen = screen_for(self.adapter.core_schema, own_fields=use != "state")
+        self._may_be_unset = "model" in kinds and "default" in kinds
         self._writers: dict[tuple[type, ...], _Writer | None] = {}
         """The shapes that have passed. One has a writer if that vouches for every value of the shape."""
 
@@ -102,7 +111,8 @@ class Codec:
     def schema(self) -> dict[str, Any]:
         return self.adapter.json_schema()
 
-    def dump(self, value: Any, settings: Settings) -> bytes:
+    def dump(self, value: Any, settings: Settings, label: str | None = None) -> bytes:
+        """The caller must check the size: what is over every limit is returned without being examined."""
         if isinstance(value, SelfWriting) and "to_json" in vars(type(value)):
             return value.to_json()
         shape = (type(value), *map(type, getattr(value, "__dict__", _NO_FIELDS).values()))
@@ -113,48 +123,73 @@ class Codec:
                     return data
             except (ValueError, TypeError):
                 pass  # Pydantic can write it, or the checks say why not.
-        data = self._dump_checked(value, settings.max_nesting)
-        if shape not in self._writers and len(self._writers) < _MOST_SHAPES:
-            self._writers[shape] = self._writer_for(shape, value, data)
-        return data
-
-    def _dump_checked(self, value: Any, max_nesting: int) -> bytes:
+        room = settings.max_nesting
+        # A value of a known depth is screened in less time than pydantic takes to check its classes.
+        verdict = self._screen(value, room) if self._depth <= room else None
         try:
-            data = self._write_checked(value)
+            data = self._write_checked(value) if verdict in (None, DOUBTFUL) else self._write(value)
         except (ValueError, TypeError) as error:
-            self._inspect(value, max_nesting)
+            self._inspect(value, room)
             raise InvalidMessage(f"{self.label} cannot be written as JSON: {error}") from None
+        if len(data) > settings.max_message_bytes and len(data) > settings.max_state_bytes:
+            return data
+        if verdict is None:
+            verdict = self._screen(value, room)
+        if verdict == DOUBTFUL:
+            self._examine(value, data, settings, label or self.label)
+        elif self._picky:
+            self.load(data)
+        elif write is None and shape not in self._writers and len(self._writers) < _MOST_SHAPES:
+            self._writers[shape] = self._writer_for(shape, value, data)
+        return data if verdict == INTACT else unset.mark(value, data, own_fields=self._use != "state")
+
+    def _examine(self, value: Any, data: bytes, settings: Settings, label: str) -> None:
+        """Raise if a doubtful value cannot be read back, and report it if it comes back changed."""
+        room = settings.max_nesting
         # Pydantic writes None anywhere without complaint.
         has_null = data.find(b"null") >= 0
         if (has_null and self._hides_nan) or (
-            self._depth > max_nesting and data.count(b"{") + data.count(b"[") > max_nesting
+            self._depth > room and data.count(b"{") + data.count(b"[") > room
         ):
-            self._inspect(value, max_nesting)
-        if self._picky or has_null:
-            try:
-                self.load(data)
-            except InvalidMessage:
-                self._inspect(value, max_nesting)
+            self._inspect(value, room)
+        if self._use == "data":
+            return
+        try:
+            lost = losses.find_losses(label, value, self.load(data))
+        except InvalidMessage as error:
+            self._inspect(value, room)
+            if self._picky or has_null:
                 raise
-        return data
+            # Such a value has always been sent, and a reader with another class may be able to take it.
+            lost = {label: f"cannot be read ({error})"}
+        losses.report(label, lost, settings)
 
     def _writer_for(self, shape: tuple[type, ...], value: Any, data: bytes) -> _Writer | None:
         if not (self._by_class_alone and _is_flat(shape)):
             return None
         cls, *fields = shape
-        # The schema says nothing of another class's serializers.
+        if not fields:
+            return {str: plain_json, datetime: None}.get(cls, self._write)
+        names = [*value.__dict__]
+        declared = cls.model_fields if issubclass(cls, BaseModel) else {}
+        marks = self._use != "state" and not all(field.is_required() for field in declared.values())
         if cls is self._annotation and all(f in _WRITTEN_ALIKE or issubclass(f, StrEnum) for f in fields):
-            write = partial(_write_fields, [*value.__dict__]) if fields else plain_json
             with suppress(TypeError):
-                if (fields or cls is str) and write(value) == data:
-                    return write
+                if plain_json(value.__dict__) == data:
+                    return _orjson_writer(names, marks=marks)
+        moments = [name for name, field in zip(names, fields, strict=True) if field is datetime]
+        if marks or moments:
+            return _pydantic_writer(self._write, moments, frozenset(declared if marks else ()))
         return self._write
 
-    def load(self, data: bytes | str) -> Any:
+    def load(self, data: bytes) -> Any:
         try:
-            return self._read(data, by_name=True)
+            value = self._read(data, by_name=True)
         except ValidationError as error:
             raise InvalidMessage(f"The data does not fit {self.label}: {explain(error)}.") from None
+        if self._may_be_unset and unset.TAB in data:
+            unset.restore(value, data)
+        return value
 
     def _inspect(self, value: Any, max_nesting: int) -> None:
         """Raise for the first field that could not be read back, by name."""
@@ -172,7 +207,7 @@ class Codec:
                 stack.extend((f"{path}.{name}", child, depth + 1) for name, child in children)
 
 
-codec_for: Callable[[Any], Codec] = lru_cache(maxsize=4096)(Codec)
+codec_for: Callable[..., Codec] = lru_cache(maxsize=4096)(Codec)
 
 
 def plain_json(value: object) -> bytes:
@@ -183,11 +218,31 @@ def plain_json(value: object) -> bytes:
     return b"%b" % orjson.dumps(value, vars, orjson.OPT_UTC_Z)
 
 
-def _write_fields(names: list[str], value: object) -> bytes:
-    fields = value.__dict__
-    if [*fields] != names:
-        raise TypeError("The value lacks a field, and holds something else in its place.")
-    return plain_json(fields)
+def _orjson_writer(names: list[str], *, marks: bool) -> _Writer:
+    declared, count, dumps = frozenset(names), len(names), orjson.dumps
+
+    def write(value: Any) -> bytes:
+        fields = value.__dict__
+        if [*fields] != names:
+            raise TypeError("The value lacks a field, and holds something else in its place.")
+        data = b"%b" % dumps(fields)
+        if marks and len(value.__pydantic_fields_set__) < count:
+            return unset.mark_flat(data, declared - value.__pydantic_fields_set__)
+        return data
+
+    return write
+
+
+def _pydantic_writer(write_plain: _Writer, moments: list[str], marked: frozenset[str]) -> _Writer:
+    def write(value: Any) -> bytes:
+        for name in moments:
+            if not has_fixed_offset(getattr(value, name)):
+                raise TypeError("A time zone would be lost.")
+        if marked and len(value.__pydantic_fields_set__) < len(marked):
+            return unset.mark_flat(write_plain(value), marked - value.__pydantic_fields_set__)
+        return write_plain(value)
+
+    return write
 
 
 def _is_flat(shape: tuple[type, ...]) -> bool:
