@@ -10,8 +10,8 @@ from guild.core.errors import BrokerError
 from guild.core.settings import MIB, Settings
 from guild.outbound.catalog import Catalog
 from guild.streams.broker import Broker
-from guild.streams.connector import Connector
-from guild.streams.health import check_version, server_config, server_info
+from guild.streams.connect.connector import Connector
+from guild.streams.health import check_version, server_config, server_info, wait_refusal
 from guild.streams.keys import Keys
 from guild.streams.rights import missing_rights
 
@@ -62,14 +62,16 @@ async def _findings(broker: Broker, settings: Settings | None) -> AsyncIterator[
         yield _eviction(info)
         yield _memory(info)
     if missing := await missing_rights(broker):
-        user = broker.connector.location.login.get("username", "default")
+        user = broker.connector.location.user
         remedy = f"Run `ACL SETUSER {user} {' '.join(missing)}` as an administrator."
         yield Finding("rights", "failed", f"This user lacks {', '.join(missing)}.", remedy)
         return
     yield Finding("rights", "ok", "This user may run every command that Guild needs.")
     catalog = Catalog(broker, settings)
     directory = await catalog.with_workers()
-    if info:
+    if catalog.settings.wait_replicas and (refusal := await wait_refusal(broker)):
+        yield Finding("replicas", "failed", refusal)
+    elif info:
         yield _replicas(info, catalog.settings.wait_replicas)
     hosted = {agent for worker in directory.workers for agent in worker.agents}
     if not catalog.generation:

@@ -36,7 +36,7 @@ from guild.outbound.declarations import Hosting, declaration, describe, register
 from guild.spec.models import GuildSpec
 from guild.spec.problems import SpecError
 from guild.streams.broker import Broker
-from guild.streams.connector import Connector
+from guild.streams.connect.connector import Connector
 from guild.streams.health import check_server
 from guild.streams.keys import Keys
 from guild.telemetry.configuration import choose_observer

@@ -9,8 +9,8 @@ from guild.core.ids import check_name
 from guild.core.log import get_logger
 from guild.spec.files import load_spec
 from guild.spec.models import GuildSpec
+from guild.streams.connect.urls import Location, parse_url
 from guild.streams.private import NoServer, PrivateServer
-from guild.streams.urls import Location, parse_url
 
 GuildSource = GuildSpec | str | os.PathLike[str]
 

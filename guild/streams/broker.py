@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from guild.core.envelope import FORMAT
 from guild.core.errors import BrokerError
 from guild.core.settings import MIB
-from guild.streams.connector import Connector
+from guild.streams.connect.connector import Connector
 from guild.streams.keys import Keys
 from guild.streams.link import Link, ServerChanged
 from guild.streams.pipeline import Pipeline

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from guild.core.errors import BrokerError, Unavailable
 from guild.streams.broker import Broker
-from guild.streams.connector import parse_info
+from guild.streams.connect.connector import parse_info
 from guild.streams.rights import missing_rights
 
 
@@ -29,6 +29,17 @@ async def server_config(broker: Broker, name: str) -> str | None:
     return reply[1].decode() if reply else None
 
 
+async def wait_refusal(broker: Broker) -> str | None:
+    """Why the server will not wait for replicas, as `settings.wait_replicas` needs. None if it will."""
+    try:
+        await broker.call("WAIT", 0, 1)
+    except Unavailable:
+        raise
+    except BrokerError as error:
+        return str(error)
+    return None
+
+
 async def check_version(broker: Broker) -> None:
     """Raise if the server cannot be reached, or is too old."""
     await broker.call("PING")
@@ -49,8 +60,7 @@ async def check_server(broker: Broker) -> list[str]:
     if missing := await missing_rights(broker):
         raise BrokerError(
             f"The user of Redis at {broker.connector.location} lacks rights that Guild needs. "
-            f"Grant them with: ACL SETUSER {broker.connector.location.login.get('username', 'default')} "
-            + " ".join(missing)
+            f"Grant them with: ACL SETUSER {broker.connector.location.user} " + " ".join(missing)
         )
     policy = (await server_info(broker, "memory")).get("maxmemory_policy", "noeviction")
     if policy != "noeviction":

@@ -5,23 +5,18 @@ Every command that Guild sends is safe to repeat, so a link repeats whatever got
 
 import asyncio
 import random
-import re
-import ssl
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
 from guild.core.errors import BrokerError, Overloaded, Unavailable
 from guild.core.log import get_logger
-from guild.streams.connector import Connector, LoginRefused
+from guild.streams.connect.connector import Connector
+from guild.streams.connect.refusals import Rejection, explain, rejection_in
 from guild.streams.scripts import with_source
 from guild.streams.wire import Command, ReplyError, Wire
 
-# Refusals that end by themselves, and that come before a script's first write.
 _SLOT_IS_MOVING = ("TRYAGAIN", "ASK")
-_CONNECT_AGAIN = re.compile(
-    "MOVED|READONLY|CLUSTERDOWN|MASTERDOWN|UNBLOCKED|LOADING|BUSY|MISCONF|NOREPLICAS|NOAUTH"
-)
 
 
 class ServerChanged(BrokerError):
@@ -32,8 +27,11 @@ class NoReply(Unavailable):
     """Redis went away after the commands were written, so it may have run them."""
 
 
-class _RetryLater(Exception):
-    pass
+class _NotRun(Exception):
+    """Redis refused a command for a reason that ends by itself, before a script's first write."""
+
+    def __init__(self, rejection: Rejection) -> None:
+        self.rejection = rejection
 
 
 class Link:
@@ -75,32 +73,33 @@ class Link:
         while True:
             try:
                 wire = self._wire or await self._connect()
+                replying = wire.exchange(commands, self.timeout + block)
                 was_written, written = written, True
-                replies = await wire.exchange(commands, self.timeout + block)
+                replies = await replying
                 if ReplyError in map(type, replies):
                     replies = await self._with_refusals(wire, commands, replies, block)
-            except _RetryLater as refusal:
-                problem, written = str(refusal), was_written or len(commands) > 1
+            except _NotRun as refusal:
+                failure: OSError = refusal.rejection
+                written = was_written or len(commands) > 1
             except OSError as error:
-                problem = str(error).rstrip(".") or f"no connection within {self.timeout:g} s"
+                failure = error
                 self.close()
-                if self.patience is not None:
-                    self._raise_if_permanent(error, problem)
             except BaseException:
                 self.close()
                 raise
             else:
                 self.failing = False
                 return replies
-            if self.patience is not None and monotonic() - started + pause > self.patience:
+            lasting = isinstance(failure, Rejection) and failure.lasting
+            if self.patience is not None and (lasting or monotonic() - started + pause > self.patience):
                 self.failing = True
-                raise (NoReply if written else Unavailable)(
-                    f"Redis at {self._connector.location} cannot be reached: {problem}. "
-                    "Check that it is running, and the URL."
-                )
+                kind = failure.error if isinstance(failure, Rejection) else Unavailable
+                raise (NoReply if written else kind)(self._describe(failure))
             if not self.failing and self.patience is None:
                 get_logger().warning(
-                    "Redis is away; trying again", redis=str(self._connector.location), why=problem
+                    "Redis is away; trying again",
+                    redis=str(self._connector.location),
+                    why=self._describe(failure),
                 )
             self.failing = True
             await asyncio.sleep(pause * random.uniform(0.5, 1))
@@ -119,17 +118,12 @@ class Link:
         self.connections += 1
         return self._wire
 
-    def _raise_if_permanent(self, error: OSError, problem: str) -> None:
-        if isinstance(error, LoginRefused):
-            raise BrokerError(
-                f"Redis at {self._connector.location} refused the login: {problem}. "
-                "Check the URL, as in redis://user:password@host."
-            ) from None
-        if isinstance(error, ssl.SSLCertVerificationError):
-            raise Unavailable(
-                f"Redis at {self._connector.location} cannot be trusted: {problem}. "
-                "Name its authority in the URL, with ?ssl_ca_certs=/path/to/ca.pem."
-            ) from None
+    def _describe(self, failure: OSError) -> str:
+        server = f"Redis at {self._connector.location}"
+        if isinstance(failure, Rejection):
+            return f"{server} {failure}"
+        problem = str(failure).rstrip(".") or f"no connection within {self.timeout:g} s"
+        return f"{server} cannot be reached: {problem}. Check that it is running, and the URL."
 
     async def _with_refusals(
         self, wire: Wire, commands: Sequence[Command], replies: list[Any], block: float
@@ -143,12 +137,13 @@ class Link:
         location = self._connector.location
         if error.code == "MOVED" and location.kind != "cluster":
             return BrokerError(f"Redis at {location} is part of a Cluster. Use a redis+cluster:// URL.")
-        if _CONNECT_AGAIN.fullmatch(error.code) or "max number of clients" in str(error):
-            raise ConnectionError(error)
+        if rejection := rejection_in(error):
+            self.close()  # The next connection may lead to another server.
+            raise _NotRun(rejection)
         if error.code in _SLOT_IS_MOVING:
-            raise _RetryLater("the guild's Cluster slot is being moved")
+            raise _NotRun(Rejection("is moving the guild's Cluster slot. Try again when the move has ended."))
         if error.code == "OOM":
             return Overloaded(
                 "Redis is at its maxmemory. Try again once the backlog has drained, or raise it."
             )
-        return BrokerError(f"Redis at {location} refused a command: {error}")
+        return BrokerError(f"Redis at {location} refused a command: {explain(error)}")

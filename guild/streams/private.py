@@ -1,6 +1,7 @@
 """The server that a guild gets when no URL is given. `server_supervisor` runs it, and explains the locks."""
 
 import os
+import re
 import shutil
 import socket
 import stat
@@ -133,7 +134,7 @@ class PrivateServer:
             crashes.add(self._latest_crash())
             # One new crash may be the end of a server that had been well. A second is a failed start.
             if len(crashes) > 2:
-                raise self._failure("will not start", supervisor.CRASH_LOG)
+                raise self._foreign_data() or self._failure("will not start", supervisor.CRASH_LOG)
             self._pause(deadline)
 
     def _start_supervisor(self, shortcut: Path | None) -> None:
@@ -189,6 +190,28 @@ class PrivateServer:
         if time.monotonic() > deadline:
             raise self._failure(f"has not answered for {_START_SECONDS:g} s", supervisor.LOG)
         time.sleep(_POLL_SECONDS)
+
+    def _foreign_data(self) -> Unavailable | None:
+        """The error for data from another kind of server, or a newer one. The log would call it damaged."""
+        program, header = _require_server(), b""
+        for snapshot in self.path.glob("appendonlydir/*.base.rdb"):
+            with snapshot.open("rb") as file:
+                header = file.read(64)
+        if not (writer := re.search(rb"(redis|valkey)-ver.(\d+)\.(\d+)", header, re.DOTALL)):
+            return None
+        about = subprocess.run([program, "--version"], stdin=subprocess.DEVNULL, capture_output=True).stdout
+        if not (reader := re.search(rb"^(Redis )?.*? v=(\d+)\.(\d+)", about)):
+            return None
+        wrote = writer[1].decode().title(), int(writer[2]), int(writer[3])
+        reads = "Redis" if reader[1] else "Valkey", int(reader[2]), int(reader[3])
+        if wrote[0] == reads[0] and wrote <= reads:
+            return None
+        old, new = (f"{kind} {major}.{minor}" for kind, major, minor in (wrote, reads))
+        return Unavailable(
+            f"The data in {self.path} was written by {old}, and {program} is {new}, which does not start "
+            f"on it. Set GUILD_REDIS_SERVER to the program of {old} or newer, or delete that folder to start "
+            f"from nothing. The server's own words are in {supervisor.CRASH_LOG} there."
+        )
 
     def _failure(self, problem: str, log: str) -> Unavailable:
         lines = []

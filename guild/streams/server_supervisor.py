@@ -99,7 +99,11 @@ class _Supervisor:
                     if self._unwanted.is_set():
                         return
                     self._server = subprocess.Popen(
-                        self._command, stdout=log, stderr=log, pass_fds=[self._server_lock]
+                        self._command,
+                        stdout=log,
+                        stderr=log,
+                        pass_fds=[self._server_lock],
+                        env=os.environ | {"LC_ALL": "C"},  # Redis exits if its locale is not installed.
                     )
                 outcome = f"ended with status {self._server.wait()}"
             except OSError as error:

@@ -6,7 +6,8 @@ checked, and its layers add about a third to the time of an ask.
 
 import asyncio
 import math
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Protocol
 
@@ -27,9 +28,20 @@ class ReplyError(Exception):
         return str(self).partition(" ")[0]
 
 
+class Dismissed(ConnectionError):
+    """The server gave an error and hung up, as it does when it will not serve a client."""
+
+    def __init__(self, reply: ReplyError) -> None:
+        super().__init__(str(reply))
+        self.reply = reply
+
+
 class Wire(Protocol):
     def exchange(self, commands: Sequence[Command], timeout: float) -> Awaitable[list[Any]]:
-        """Raises `OSError` if the connection ends, or nothing moves on it for `timeout` seconds."""
+        """Raises `OSError` if the connection ends, or nothing moves on it for `timeout` seconds.
+
+        If the call raises before anything is awaited, nothing was written.
+        """
 
     def close(self) -> None: ...
 
@@ -60,6 +72,8 @@ def _length_line(length: int) -> bytes:
 
 class SocketWire(asyncio.Protocol):
     def __init__(self) -> None:
+        self.on_push: Callable[[], None] | None = None
+        """Called for each message of a subscription, on a connection that speaks RESP3."""
         self._loop = asyncio.get_running_loop()
         self._reader = hiredis.Reader(replyError=ReplyError, notEnoughData=_INCOMPLETE)
         self._transport: asyncio.Transport | None = None
@@ -69,10 +83,11 @@ class SocketWire(asyncio.Protocol):
         self._timeout = 0.0
         self._deadline = self._timer_at = math.inf
         self._timer: asyncio.TimerHandle | None = None
+        self._ended: OSError | None = None
 
     def exchange(self, commands: Sequence[Command], timeout: float) -> asyncio.Future[list[Any]]:
-        if self._transport is None or self._transport.is_closing():
-            raise ConnectionError("the connection was closed")
+        if self._ended or self._transport is None or self._transport.is_closing():
+            raise self._ended or self._why_closed(None)
         self._transport.write(pack(commands))
         self._replies, self._wanted, self._timeout = [], len(commands), timeout
         self._unsent = self._transport.get_write_buffer_size()
@@ -88,13 +103,26 @@ class SocketWire(asyncio.Protocol):
             self._transport.abort()
         self.connection_lost(None)
 
+    def revoke(self, reason: OSError) -> None:
+        """End the connection from any thread. From now on it writes no command and believes no reply."""
+        self._ended = reason
+        with suppress(RuntimeError):  # Its loop has closed.
+            self._loop.call_soon_threadsafe(self.close)
+
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
 
     def data_received(self, data: bytes) -> None:
+        if self._ended:
+            return self.close()
         self._reader.feed(data)
         self._deadline = self._loop.time() + self._timeout
         try:
+            while self.on_push and (reply := self._reader.gets()) is not _INCOMPLETE:
+                if isinstance(reply, hiredis.PushNotification) and reply[0] == b"message":
+                    self.on_push()
+                else:
+                    self._replies.append(reply)
             while len(self._replies) < self._wanted and (reply := self._reader.gets()) is not _INCOMPLETE:
                 self._replies.append(reply)
         except hiredis.ProtocolError:
@@ -115,7 +143,14 @@ class SocketWire(asyncio.Protocol):
         self._transport = None
         if self._timer:
             self._timer.cancel()
-        self._fail(exc if isinstance(exc, OSError) else ConnectionError("the connection was closed"))
+        self._ended = self._ended or self._why_closed(exc)
+        self._fail(self._ended)
+
+    def _why_closed(self, error: Exception | None) -> OSError:
+        with suppress(hiredis.ProtocolError):
+            if isinstance(last := self._replies[-1] if self._replies else self._reader.gets(), ReplyError):
+                return Dismissed(last)
+        return error if isinstance(error, OSError) else ConnectionError("the connection was closed")
 
     def _fail(self, error: OSError) -> None:
         result, self._result = self._result, None

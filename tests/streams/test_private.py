@@ -292,6 +292,31 @@ def test_a_shortcut_is_not_put_where_others_could_change_it(short_tmp):
         PrivateServer(folder, "shop").acquire()
 
 
+@pytest.mark.parametrize("variable", ["LANG", "LC_ALL", "LC_COLLATE"])
+def test_it_starts_in_a_locale_that_is_not_installed(server, monkeypatch, variable):
+    monkeypatch.delenv("LC_ALL", raising=False)
+    monkeypatch.setenv(variable, "xx_YY.UTF-8")
+    with held(server) as client:
+        assert client.ping()
+
+
+@pytest.mark.parametrize(
+    ("header", "writer"),
+    [
+        (b"REDIS0099\xfa\x09redis-ver\x0699.1.0", "Redis 99.1"),
+        (b"VALKEY999\xfa\x0avalkey-ver\x0699.1.0", "Valkey 99.1"),
+    ],
+)
+def test_data_from_another_kind_of_server_is_named_and_left_alone(server, header, writer):
+    with held(server):
+        pass
+    (file,) = server.path.glob("appendonlydir/*.base.rdb")
+    file.write_bytes(header)
+    with pytest.raises(Unavailable, match=f"written by {writer}, and .* Set GUILD_REDIS_SERVER"):
+        server.acquire()
+    assert file.read_bytes() == header
+
+
 def test_damaged_data_is_reported_with_the_log_and_left_alone(server):
     with held(server) as client:
         client.set("order", 7)

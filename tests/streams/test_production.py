@@ -12,14 +12,14 @@ import guild
 from guild import BrokerError, Guild, Unavailable
 from guild.streams.rights import NEEDED
 from tests.faults.scenes import Traffic, relay_spec
-from tests.streams.workout import work_out
+from tests.streams.workout import refusal, work_out
 from tests.support.ports import HOST
 from tests.support.servers import PROJECT, RedisServer
 from tests.support.topologies import Cluster, SentinelSet, TlsServer, broker_config
 from tests.support.waiting import eventually
 
 PASSWORD = "p@ss/w:rd?%"
-OPTIONAL = {"info", "wait", "select", "cluster|slots", "config|get"}
+OPTIONAL = {"info", "wait", "select", "cluster|slots", "client|setname", "config|get"}
 
 
 def rules_of_guild():
@@ -31,13 +31,6 @@ def rules_of_guild():
 
 def as_guild(url):
     return re.sub(r"//(.*@)?", f"//guild:{quote(PASSWORD, safe='')}@", url)
-
-
-async def refusal(url, error=BrokerError):
-    with pytest.raises(error) as raised:
-        async with Guild.run(relay_spec(), url):
-            pass
-    return str(raised.value)
 
 
 @pytest.fixture
@@ -76,7 +69,7 @@ def test_the_rights_cover_every_command_in_the_source(redis_server):
     """The workout cannot reach every branch."""
     package, named = Path(guild.__file__).parent, set()
     for file in package.glob("streams/**/*.*"):
-        if file.suffix in (".py", ".lua") and file.name != "private.py":
+        if file.suffix in (".py", ".lua") and file.name not in ("private.py", "sentinels.py"):
             named |= {word.lower() for word in re.findall(r"""["']([A-Z]+)["']""", file.read_text())}
     granted = {rule[1:] for rule in rules_of_guild() if rule.startswith("+")}
 
@@ -119,7 +112,7 @@ def test_the_acl_file_starts_no_server_until_it_has_passwords():
 async def test_tls_with_a_client_certificate():
     with TlsServer(tls_auth_clients=True, requirepass=PASSWORD) as server:
         await work_out(f"{server.url}&ssl_certfile={server.certificate}&ssl_keyfile={server.key}")
-        assert "cannot be reached" in await refusal(server.url, Unavailable)
+        assert "ssl_certfile" in await refusal(server.url, Unavailable)
 
 
 async def test_tls_refuses_a_server_that_it_cannot_verify():

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guild import InvalidValue
-from guild.streams.urls import parse_url
+from guild.streams.connect.urls import parse_url
 from tests.support.fuzzing import fuzz
 
 SECRET = "s3cr3tword"
@@ -81,5 +81,5 @@ def test_escaped_parts_come_back_as_they_were(username, password, addresses, db)
     login = f"{quote(username, safe='')}:{quote(password, safe='')}"
     listed = ",".join(f"{host}:{port}" for host, port in addresses)
     location = parse_url(f"redis+sentinel://{login}@{listed}/name/{db}")
-    assert location.login == {"username": username, "password": password}
+    assert (location.access.login.username, location.access.login.password) == (username, password)
     assert (location.addresses, location.name, location.db) == (tuple(addresses), "name", db)

@@ -2,10 +2,12 @@
 
 import asyncio
 
+import pytest
 from pydantic import BaseModel
 
-from guild import Agent, ChatRequest, Context, Guild, Refused, UserProxyAgent, event, every, rpc
+from guild import Agent, BrokerError, ChatRequest, Context, Guild, Refused, UserProxyAgent, event, every, rpc
 from guild.api.operations import admin_of
+from tests.faults.scenes import assert_each_arrived_once_in_order, relay_spec, send_numbers
 from tests.handling.puppets import Puppet, haggle, play
 from tests.support.guilds import spec_of
 from tests.support.waiting import eventually
@@ -68,6 +70,20 @@ async def work_out(url, **settings):
     async with Guild.run(workout_spec(**settings), url) as guild, asyncio.timeout(PATIENCE):
         for part in (_messages, _journal, _dialogue, _user, _dead_letters, _cancel, _membership):
             await part(guild)
+
+
+async def refusal(url, error=BrokerError):
+    """The text of the error with which a guild fails to start."""
+    with pytest.raises(error) as raised:
+        async with Guild.run(relay_spec(), url):
+            pass
+    return str(raised.value)
+
+
+async def passes_messages(url):
+    async with Guild.run(relay_spec(), url) as guild:
+        await send_numbers(guild, [0])
+        await assert_each_arrived_once_in_order(guild, 1)
 
 
 async def _messages(guild):

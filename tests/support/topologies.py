@@ -1,5 +1,6 @@
 """Sentinel, Cluster and TLS set-ups of real servers, started from the files in broker/."""
 
+import re
 import subprocess
 from contextlib import ExitStack
 from itertools import combinations
@@ -68,7 +69,7 @@ class _Topology:
         return f"{scheme}://{login}{','.join(server.address for server in servers)}"
 
 
-class _Sentinel(RedisServer):
+class Sentinel(RedisServer):
     # In milliseconds. By default, sentinels take ten seconds to notice a change, and pause for thirty
     # after a stall of two, which a busy test machine can cause. In a failover they poll once a second
     # regardless, so two periods cannot be much shorter: news of a replica is stale after five pings, and
@@ -115,19 +116,20 @@ class SentinelSet(_Topology):
         primary = self.primary
         return [server for server in self.servers if server is not primary]
 
-    def failover(self):
+    def failover(self, leader=None):
         """Promote a replica, wait until the old primary follows it, and return the new one."""
         old = self.primary
-        sentinel = _running(self.sentinels)[0]
+        sentinel = leader or _running(self.sentinels)[0]
 
         def is_replaced():
-            if self.primary is not old:
+            if self._primary_for(sentinel) is not old:
                 return True
             # Refused while one is under way, so this repeats only an attempt that was given up.
             sentinel.call("SENTINEL", "FAILOVER", self.name)
             return False
 
         _wait(is_replaced, ignoring=redis.ResponseError)
+        _wait(lambda: self.primary is not old)
         self.settle()
         return self.primary
 
@@ -167,7 +169,7 @@ class SentinelSet(_Topology):
         config += f"sentinel failover-timeout {self.name} 3000\n"
         if self._password:
             config += f'sentinel auth-pass {self.name} "{self._password}"\n'
-        self.sentinels = [self._stack.enter_context(_Sentinel(config)) for _ in range(3)]
+        self.sentinels = [self._stack.enter_context(Sentinel(config)) for _ in range(3)]
         self.settle()
 
     def _primary_for(self, sentinel):
@@ -191,7 +193,11 @@ class SentinelSet(_Topology):
 
 
 class Cluster(_Topology):
-    """Primaries that share the slots evenly."""
+    """Primaries that share the slots evenly.
+
+    A shard can fail over once `add_replica()` has given it a replica. `failover()` is the planned way. For
+    an unplanned one, kill the `owner()`; after starting it again, `settle()` waits for it to follow.
+    """
 
     def __init__(self, shards=3, **options):
         super().__init__(**options)
@@ -211,16 +217,59 @@ class Cluster(_Topology):
     def begin_move(self, key, target=None):
         """Start moving this key's slot, with all its keys still on the old node."""
         source = self.owner(key)
-        target = target or next(node for node in self.nodes if node is not source)
+        target = target or next(node for node in self.primaries if node is not source)
         return SlotMove(self, key_slot(key.encode()), source, target)
 
+    @property
+    def primaries(self):
+        return [node for node in _running(self.nodes) if node.call("ROLE")[0] == "master"]
+
+    def add_replica(self, key):
+        """Start a replica of the node that serves this key, and return it once it could take over."""
+        primary, others = self.owner(key), _running(self.nodes)
+        replica = self._add_node()
+        for other in others:
+            replica.call("CLUSTER", "MEET", other.host, other.port, other.options["cluster_port"])
+        primary_id = primary.call("CLUSTER", "MYID")
+        _wait(lambda: replica.call("CLUSTER", "REPLICATE", primary_id), ignoring=redis.ResponseError)
+        self.settle()
+        return replica
+
+    def failover(self, key, *how):
+        """Have a replica take this key's shard over, as with FORCE or TAKEOVER if given, and return it."""
+        follows = ["slave", HOST, self.owner(key).port]
+        replica = next(node for node in _running(self.nodes) if node.call("ROLE")[:3] == follows)
+        replica.call("CLUSTER", "FAILOVER", *how)
+        slot = key_slot(key.encode())
+        _wait(lambda: all(self._owner_for(node, slot) is replica for node in _running(self.nodes)))
+        self.settle()
+        return replica
+
+    def settle(self):
+        """Wait until every running replica is in step, and is known as a replica to every node."""
+        _wait(self._is_settled, ignoring=redis.ConnectionError)
+
+    def _is_settled(self):
+        nodes = _running(self.nodes)
+        for replica in nodes:
+            role = replica.call("ROLE")
+            if role[0] == "master":
+                continue
+            assert role[3] == "connected"
+            known = re.compile(rf"{replica.call('CLUSTER', 'MYID')} \S+ (myself,)?slave ")
+            assert all(known.search(node.call("CLUSTER", "NODES")) for node in nodes)
+        return all(map(self._is_ready, nodes))
+
+    def _add_node(self):
+        node = RedisServer(broker_config("redis.conf", "cluster/node.conf"), **self._options)
+        node.options["cluster_port"] = node.reserve_port()
+        self.nodes.append(self._stack.enter_context(node))
+        return node
+
     def _start(self):
-        config = broker_config("redis.conf", "cluster/node.conf")
         self.nodes = []
         for index in range(self._shards):
-            node = RedisServer(config, **self._options)
-            node.options["cluster_port"] = node.reserve_port()
-            self.nodes.append(self._stack.enter_context(node))
+            node = self._add_node()
             first, end = (REDIS_CLUSTER_HASH_SLOTS * n // self._shards for n in (index, index + 1))
             node.call("CLUSTER", "ADDSLOTSRANGE", first, end - 1)
             node.call("CLUSTER", "SET-CONFIG-EPOCH", index + 1)
@@ -263,7 +312,7 @@ class SlotMove:
         target_id = self.target.call("CLUSTER", "MYID")
         nodes = _running(self._cluster.nodes)
         # The target goes first, or the two would redirect clients to each other.
-        for node in dict.fromkeys([self.target, self.source, *nodes]):
+        for node in dict.fromkeys([self.target, self.source, *self._cluster.primaries]):
             node.call("CLUSTER", "SETSLOT", self.slot, "NODE", target_id)
         _wait(lambda: all(self._cluster._owner_for(node, self.slot) is self.target for node in nodes))
 

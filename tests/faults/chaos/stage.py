@@ -90,7 +90,7 @@ class Stage(ExitStack):
             await eventually(lambda w=worker: not w.alive or w.logs("Worker ready"), 120, interval=0.05)
             if worker.logs("Worker ready"):
                 return
-            assert "cannot be reached" in worker.stderr, f"{seat} did not start:\n{worker.stderr}"
+            assert "Redis at " in worker.stderr, f"{seat} did not start:\n{worker.stderr}"
             self.dismiss(seat, may_have_ended=True)
 
     def dismiss(self, seat, *, may_have_ended=False):
