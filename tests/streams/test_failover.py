@@ -1,9 +1,9 @@
-"""A change of primary, under Sentinel and in a Cluster. `Traffic` checks that no acknowledged send is lost."""
+"""A change of primary, under Sentinel and in a Cluster. `Traffic` checks that no send is lost."""
 
 import asyncio
+import os
 import signal
 import threading
-import os
 from contextlib import contextmanager
 
 import pytest
@@ -106,11 +106,13 @@ async def test_a_frozen_sentinel_does_not_hold_up_the_start():
 async def test_a_planned_failover_of_a_shard_loses_no_send(how, wait_replicas):
     with Cluster() as cluster:
         cluster.add_replica("{test}")
-        async with Guild.run(spec(wait_replicas=wait_replicas), cluster.url) as guild:
-            async with Traffic(guild) as traffic:
-                await traffic.flows()
-                await asyncio.to_thread(cluster.failover, "{test}", *how)
-                await traffic.flows()
+        async with (
+            Guild.run(spec(wait_replicas=wait_replicas), cluster.url) as guild,
+            Traffic(guild) as traffic,
+        ):
+            await traffic.flows()
+            await asyncio.to_thread(cluster.failover, "{test}", *how)
+            await traffic.flows()
 
 
 async def test_a_shard_fails_over_when_the_only_node_in_the_url_dies():

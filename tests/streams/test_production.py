@@ -9,7 +9,7 @@ from urllib.parse import quote
 import pytest
 
 import guild
-from guild import BrokerError, Guild, Unavailable
+from guild import Guild, Unavailable
 from guild.streams.rights import NEEDED
 from tests.faults.scenes import Traffic, relay_spec
 from tests.streams.workout import refusal, work_out

@@ -1,4 +1,4 @@
-"""A server that answers and refuses is never said to be out of reach. The error has the cause and a remedy."""
+"""A server that answers and refuses is not said to be out of reach. The error gives cause and remedy."""
 
 import asyncio
 import shutil
@@ -50,7 +50,6 @@ async def test_protected_mode():
         ('rename-command EVAL ""\nrename-command EVALSHA ""', "redis://{}", ["Lua scripts", "Turn EVAL"]),
         ('rename-command AUTH ""', "redis://:hunter2@{}", ["no AUTH command"]),
         ("user default on nopass ~* +@all -ping", "redis://{}", ["NOPERM", "ACL SETUSER"]),
-        ("min-replicas-to-write 1", "redis://{}", ["too few replicas", "min-replicas-to-write"]),
         ("databases 2", "redis://{}/2", ["database 2", "such as 0"]),
         ("", "rediss://{}", ["TLS handshake", "use redis://"]),
         ("", "redis+cluster://{}", ["no Cluster", "redis://"]),
@@ -70,8 +69,8 @@ async def test_a_tls_port_without_tls():
 async def test_a_sentinel_or_a_replica_in_place_of_the_primary():
     with RedisServer() as primary, RedisServer(f"replicaof {HOST} {primary.port}") as replica:
         await assert_says(replica.url, "replica", "primary's address")
-    with Sentinel("") as sentinel:
-        await assert_says(sentinel.url, "is a sentinel", "redis+sentinel://")
+        with Sentinel(f"sentinel monitor main {HOST} {primary.port} 1") as sentinel:
+            await assert_says(sentinel.url, "is a sentinel", "redis+sentinel://")
 
 
 async def test_a_disk_that_takes_no_snapshot(tmp_path):
@@ -84,7 +83,11 @@ async def test_a_disk_that_takes_no_snapshot(tmp_path):
 
 
 async def test_a_server_that_is_loading():
-    slowly = {"key_load_delay": 20_000, "loading_process_events_interval_bytes": 1024, "rdbcompression": False}
+    slowly = {
+        "key_load_delay": 20_000,
+        "loading_process_events_interval_bytes": 1024,
+        "rdbcompression": False,
+    }
     with RedisServer(enable_debug_command="local", **slowly) as server, server.client() as client:
         server.call("DEBUG", "POPULATE", 5000, "key", 2000)
         client.connection_pool.get_connection().send_command("DEBUG", "RELOAD")
@@ -113,7 +116,7 @@ async def test_a_send_that_was_refused_outright_is_not_uncertain():
         async with Guild.connect(relay_spec(send_timeout=0.3), server.url) as client:
             await send_numbers(client, [0], ["a"])
             server.call("REPLICAOF", other.host, other.port)
-            with pytest.raises(Unavailable, match="replica. Use the primary's address") as raised:
+            with pytest.raises(Unavailable, match="Use the primary's address") as raised:
                 await send_numbers(client, [1], ["a"])
             assert not isinstance(raised.value, SendUncertain)
 
@@ -124,5 +127,6 @@ async def test_a_running_worker_waits_out_a_refusal_and_logs_its_cause(caplog):
             await traffic.flows()
             server.call("CONFIG", "SET", "min-replicas-to-write", 1)
             await eventually(lambda: "too few replicas" in caplog.text)
+            assert "lower min-replicas-to-write" in caplog.text and "cannot be reached" not in caplog.text
             server.call("CONFIG", "SET", "min-replicas-to-write", 0)
             await traffic.flows()

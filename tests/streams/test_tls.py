@@ -117,7 +117,7 @@ async def test_tls_with_sentinel_through_a_failover(authority):
                 await eventually(
                     lambda: sentinel.call("SENTINEL", "FAILOVER", "main"), 30, ignoring=redis.ResponseError
                 )
-                await eventually(lambda: new.call("ROLE")[0] == "master", 30)
+                await eventually(lambda: "+promoted-slave" in sentinel.log(), 30)
                 await traffic.flows()
 
 

@@ -47,7 +47,10 @@ def test_a_url_means_what_it_means_to_redis_py(url):
     theirs |= redis.connection.parse_url(url)
     ours = parse_url(url)
     assert (ours.addresses, ours.db) == (((theirs["host"], int(theirs["port"])),), theirs["db"])
-    assert (ours.access.login.username, ours.access.login.password) == (theirs["username"], theirs["password"])
+    assert (ours.access.login.username, ours.access.login.password) == (
+        theirs["username"],
+        theirs["password"],
+    )
 
 
 @pytest.mark.parametrize(
