@@ -100,25 +100,30 @@ chaos: .venv/.installed-dev server
 	$(BIN)/python -m tests.faults.chaos $(if $(SEEDS),--seeds $(SEEDS)) $(if $(FAULTS),--faults $(FAULTS)) \
 		$(if $(MESSAGES),--messages $(MESSAGES)) $(if $(ONLY),--only $(ONLY))
 
-# The contract and fault tests on the oldest Redis, on Valkey and on a newer Python, all from conda-forge.
-# To use your own: make test-servers SERVERS=/usr/bin/redis-server OTHER_PYTHON=/usr/bin/python3.13
-SERVERS := .tools/redis-7.0/bin/redis-server .tools/valkey/bin/valkey-server
+# The contract and fault tests, three times: on the oldest Redis and the oldest Valkey that Guild supports, and
+# on the newest Valkey with a newer Python. To use your own programs:
+#     make test-servers SERVERS=/usr/bin/redis-server NEWEST=/usr/bin/valkey-server OTHER_PYTHON=/usr/bin/python3.13
+SERVERS := .tools/redis-7.0/bin/redis-server .tools/valkey-8/bin/valkey-server
+NEWEST := .tools/valkey/bin/valkey-server
 OTHER_PYTHON := .tools/python-3.13/bin/python
 TESTS := tests/outbound tests/journal tests/handling tests/worker tests/client tests/api tests/streams tests/faults tests/released tests/broker/test_configs.py
 CONDA := micromamba
 FETCH = $(CONDA) create --yes --quiet --override-channels --channel conda-forge --prefix $(abspath $(@D)/..)
 
 .PHONY: test-servers
-test-servers: .venv/.installed-dev server $(SERVERS) $(OTHER_PYTHON)
+test-servers: .venv/.installed-dev server $(SERVERS) $(NEWEST) $(OTHER_PYTHON)
 	@for server in $(abspath $(SERVERS)); do \
-		"$$server" --version && GUILD_REDIS_SERVER="$$server" $(BIN)/pytest $(TESTS) || exit 1; \
+		"$$server" --version && GUILD_REDIS_SERVER="$$server" $(BIN)/pytest -n 2 $(TESTS) || exit 1; \
 	done
 	$(OTHER_PYTHON) -m venv --clear .tools/other-venv
 	.tools/other-venv/bin/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[dev]"
-	.tools/other-venv/bin/pytest $(TESTS)
+	GUILD_REDIS_SERVER=$(abspath $(NEWEST)) .tools/other-venv/bin/pytest -n 2 $(TESTS)
 
 .tools/redis-%/bin/redis-server:
 	$(FETCH) redis-server=$*
+
+.tools/valkey-8/bin/valkey-server:
+	$(FETCH) valkey-server=8 || sh tests/support/debian_valkey.sh $(@D)/..
 
 .tools/valkey/bin/valkey-server:
 	$(FETCH) valkey-server

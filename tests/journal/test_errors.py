@@ -23,7 +23,7 @@ import redis
 import requests
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
-from guild import LimitExceeded, LossyValueWarning, RemoteError, Settings, AskTimeout, SendUncertain
+from guild import AskTimeout, LimitExceeded, LossyValueWarning, RemoteError, SendUncertain, Settings
 from guild.core.codec import losses
 from guild.journal.values import read_error, write_error
 

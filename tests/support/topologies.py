@@ -256,7 +256,9 @@ class Cluster(_Topology):
             if role[0] == "master":
                 continue
             assert role[3] == "connected"
-            known = re.compile(rf"{replica.call('CLUSTER', 'MYID')} \S+ (myself,)?slave ")
+            primary = next(node for node in self.nodes if node.port == role[2])
+            ids = [node.call("CLUSTER", "MYID") for node in (replica, primary)]
+            known = re.compile(r"{} \S+ (myself,)?slave {} .* connected".format(*ids))
             assert all(known.search(node.call("CLUSTER", "NODES")) for node in nodes)
         return all(map(self._is_ready, nodes))
 
