@@ -74,7 +74,8 @@ def test_the_rights_cover_every_command_in_the_source(redis_server):
     granted = {rule[1:] for rule in rules_of_guild() if rule.startswith("+")}
 
     assert granted == {*NEEDED, *OPTIONAL}
-    commands = named & set(redis_server.call("COMMAND", "LIST")) - {"incr"}  # an option of ZADD here
+    # INCR is an option of ZADD here, and only the test kit, which deletes its guilds, uses SCAN.
+    commands = named & set(redis_server.call("COMMAND", "LIST")) - {"incr", "scan"}
     assert commands - {right.partition("|")[0] for right in granted} == {"auth"}  # which needs no right
 
 
