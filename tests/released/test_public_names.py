@@ -15,7 +15,8 @@ EXPORTS = {
     ContentPart Context CursorExpired DeadLetter Deadlock Deferred DefinitionError Dialogue DialogueClosed
     DialogueError DialogueExpired Directory Edge Failure FilePart Forwarded Gathered Guild GuildBuilder
     GuildError GuildSpec HandlerTimeout HistoryEntry ImagePart InvalidMessage InvalidValue LLMAgent
-    LLMAgentProps LimitExceeded Move NoRoute NoSpeakers Node NotFound Overloaded Protocol ProtocolError
+    LLMAgentProps LimitExceeded LossyValueWarning
+    Move NoRoute NoSpeakers Node NotFound Overloaded Protocol ProtocolError
     Question QuestionClosed RawMessage Receipt Refused RemoteError ReplayMismatch Reset Route RoutedAgent
     Seconds SendUncertain Session Settings SpecError StaleMove StateError Subscription Superseded
     SystemAlert TextFormat TextPart TopicEvent TopicId Unavailable UnknownAgent User UserChatRequest
@@ -77,7 +78,7 @@ def test_every_error_is_a_guild_error():
     exported = [getattr(guild, name) for name in guild.__all__]
     errors = [each for each in exported if isinstance(each, type) and issubclass(each, BaseException)]
     assert guild.Refused in errors
-    assert all(issubclass(error, guild.GuildError) for error in errors)
+    assert all(issubclass(error, guild.GuildError | Warning) for error in errors)
 
 
 def test_using_the_library_loads_nothing_that_is_optional():
