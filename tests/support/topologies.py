@@ -151,7 +151,7 @@ class SentinelSet(_Topology):
 
     def settle(self):
         """Wait until all that is running agrees on the primary, and could fail over again."""
-        _wait(self._is_settled, ignoring=redis.ConnectionError)
+        _wait(self._is_settled, ignoring=(redis.ConnectionError, redis.ResponseError))
 
     def _start(self):
         config = broker_config("redis.conf", "sentinel/server.conf")
@@ -182,6 +182,10 @@ class SentinelSet(_Topology):
         assert primary.call("ROLE")[0] == "master"
         for replica in replicas:
             assert replica.call("ROLE")[:4] == ["slave", primary.host, primary.port, "connected"]
+        # After a full copy, a replica calls itself connected for up to a second before writes reach it.
+        with primary.client(single_connection_client=True) as client:
+            client.publish("settle", "")
+            assert client.wait(len(replicas), 100) >= len(replicas)
         for sentinel in _running(self.sentinels):
             view = sentinel.call("SENTINEL", "MASTER", self.name)
             assert (int(view["port"]), view["flags"]) == (primary.port, "master")
