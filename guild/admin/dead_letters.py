@@ -7,7 +7,7 @@ from typing import Any
 
 from guild.client.connection import Connection
 from guild.client.dead_letters import DeadLetter, find_each, gone, read_dead_letter
-from guild.core.errors import InvalidMessage, NotFound
+from guild.core.errors import InvalidValue, NotFound
 from guild.core.settings import MIB
 from guild.streams.commands import logs
 
@@ -64,7 +64,7 @@ async def apply_to_each(
     async def apply(letter_id: str) -> None:
         try:
             await action(connection, letter_id)
-        except (NotFound, InvalidMessage) as error:
+        except (NotFound, InvalidValue) as error:
             result.errors[letter_id] = str(error)
         else:
             result.done.append(letter_id)

@@ -1,6 +1,7 @@
 """`Admin`: the questions that an operator asks of a guild."""
 
 from collections.abc import AsyncIterator, Iterable
+from functools import partial
 
 from guild.admin import traffic
 from guild.admin.dead_letters import BulkResult, apply_to_each, matching, newest_letters
@@ -82,8 +83,8 @@ class Admin:
     async def dead_letter(self, letter_id: str) -> DeadLetter:
         return read_dead_letter(await dead_letters.find(await self._refreshed(), letter_id))
 
-    async def retry_dead(self, ids: Iterable[str]) -> BulkResult:
-        return await apply_to_each(await self._refreshed(), dead_letters.retry, ids)
+    async def retry_dead(self, ids: Iterable[str], *, resume: bool = False) -> BulkResult:
+        return await apply_to_each(await self._refreshed(), partial(dead_letters.retry, resume=resume), ids)
 
     async def discard_dead(self, ids: Iterable[str]) -> BulkResult:
         return await apply_to_each(await self._refreshed(), dead_letters.discard, ids)

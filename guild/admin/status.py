@@ -123,8 +123,8 @@ async def read_status(connection: Connection, guild_id: str, *, most: int, slow_
             found.append(stuck.unhosted(agent, row.backlog, row.oldest_at))
         elif first := stuck.oldest_ready(front.messages for front in own.values()):
             found += filter(None, [stuck.held_up(first, agent, hosts, age=now - first.since, **limits)])
-    longest = heapq.nsmallest(most, waiting.values(), key=lambda message: message.since)
-    found += (Stuck.of("waiting", message) for message in longest)
+    longest = heapq.nsmallest(most, waiting.values(), key=lambda each: (each.state != "parked", each.since))
+    found += (Stuck.of("parked" if each.state == "parked" else "waiting", each) for each in longest)
 
     held = Counter(leases.values())
     return Status(

@@ -8,7 +8,7 @@ from typing import Literal, Self
 from guild.admin.unfinished import Unfinished
 from guild.core.directory import AgentInfo, WorkerInfo
 
-Kind = Literal["unhosted", "outdated", "retrying", "slow", "waiting"]
+Kind = Literal["unhosted", "outdated", "parked", "retrying", "slow", "waiting"]
 """From the most pressing to the least."""
 
 

@@ -8,7 +8,6 @@ from datetime import datetime
 from typing import Literal, NamedTuple, Self
 
 import orjson
-from pydantic import TypeAdapter
 
 from guild.client.connection import Connection
 from guild.core.envelope import Head, read_entry
@@ -21,8 +20,6 @@ from guild.streams.commands import instances, logs
 MOST_RECORDS = 20_000
 """The most waiting handlers, and the most progress records, that one query reads."""
 
-_read_progress = TypeAdapter(Progress).validate_json
-
 
 @dataclass(frozen=True, slots=True)
 class Unfinished:
@@ -31,7 +28,7 @@ class Unfinished:
     type: str
     message_id: str
     conversation_id: str
-    state: Literal["queued", "retrying", "waiting", "delayed"]
+    state: Literal["queued", "retrying", "waiting", "parked", "delayed"]
     """Redis cannot tell a running message from a `queued` one."""
     since: datetime
     """When its wait began, else when it arrives or arrived."""
@@ -72,7 +69,7 @@ class Inbox:
     async def progress_records(self, most: int) -> dict[bytes, Progress]:
         """Read the records of the messages that have failed before or have a journal, by entry id."""
         records = await instances.sample_progress(self.connection.broker, self.agent, self.partition, most)
-        return {entry_id: _read_progress(record) for entry_id, record in records.items()}
+        return {entry_id: Progress.from_json(record) for entry_id, record in records.items()}
 
     async def peek(self, most: int, *, newest_first: bool = False) -> Peek:
         entries, _ = await logs.sample(self.connection.broker, self._stream, most, newest_first=newest_first)
@@ -93,7 +90,7 @@ class Inbox:
         records = await instances.progress(
             broker, self.agent, self.partition, (entry[0] for entry in entries)
         )
-        progresses = [_read_progress(record) if record else Progress() for record in records]
+        progresses = [Progress.from_json(record) if record else Progress() for record in records]
         waits = await instances.waits(broker, (each.journal or "" for each in progresses))
         messages = []
         for (entry_id, fields), progress, wait in zip(entries, progresses, waits, strict=True):
@@ -139,10 +136,10 @@ def _read_wait(record: bytes) -> Unfinished:
         type=stored["type"],
         message_id=stored["message"],
         conversation_id=stored["conversation"],
-        state="waiting",
+        state="parked" if "mismatch" in stored else "waiting",
         since=moment(stored["since"]),
         until=moment(deadline) if deadline else None,
-        why=f"Waits for {', and for '.join(dict.fromkeys(awaited))}.",
+        why=stored.get("mismatch") or f"Waits for {', and for '.join(dict.fromkeys(awaited))}.",
     )
 
 

@@ -348,9 +348,12 @@ class Guild:
         """Oldest first."""
         return await dead_letters.oldest(self._connection, limit)
 
-    async def retry_dead(self, id: str) -> None:
-        """Put a dead letter back at the end of its inbox. Its handler starts from the beginning."""
-        await dead_letters.retry(self._connection, id)
+    async def retry_dead(self, id: str, *, resume: bool = False) -> None:
+        """Put a dead letter back at the end of its inbox.
+
+        Its handler starts from the beginning, or with `resume` goes on from its last checkpoint.
+        """
+        await dead_letters.retry(self._connection, id, resume=resume)
 
     async def discard_dead(self, id: str) -> None:
         await dead_letters.discard(self._connection, id)

@@ -10,9 +10,11 @@ import orjson
 
 from guild.client.connection import Connection
 from guild.core.codec import codec_for
-from guild.core.envelope import Head, read_entry
-from guild.core.errors import InvalidMessage, NotFound
-from guild.core.ids import DEFAULT_KEY, AgentId
+from guild.core.envelope import BASE_FORMAT, FORMAT, Head, read_entry
+from guild.core.errors import InvalidMessage, InvalidValue, NotFound
+from guild.core.ids import DEFAULT_KEY, AgentId, derive_id
+from guild.handling.checkpoints import write_journal
+from guild.journal.entries import Fields
 from guild.outbound.batch import Batch
 from guild.outbound.clock import moment
 from guild.streams.broker import Entry, as_dict, entry_order
@@ -71,23 +73,51 @@ async def oldest(connection: Connection, limit: int | None) -> list[DeadLetter]:
     return [read_dead_letter(entry) async for page in pages for entry in page]
 
 
-async def retry(connection: Connection, letter_id: str) -> None:
-    """Put a dead letter at the end of its inbox. Its attempts and its conversation's limits start anew."""
+async def retry(connection: Connection, letter_id: str, *, resume: bool = False) -> None:
+    """Put a dead letter at the end of its inbox. Its attempts and its conversation's limits start anew.
+
+    With `resume`, it gets its journal back. Without, the ids of its sends are new too.
+    """
     fields = as_dict((await find(connection, letter_id))[1])
     key, old, body = read_entry(
         [part for name in (b"key", b"head", b"body") for part in (name, fields[name])]
     )
-    head: Head = {**old, "revived": old.get("revived", 0) + 1, "hops": 0, "spell": letter_id}
+    head: Head = {**old, "v": BASE_FORMAT, "hops": 0, "spell": letter_id}
     head.pop("ttl", None)
     head.pop("chain", None)
+    head.pop("journal", None)
+    journal = await _journal_to_resume(connection, letter_id, fields) if resume else {}
+    if journal:
+        head["v"], head["journal"] = FORMAT, derive_id(f"{head['id']} resumed {letter_id}")
+    else:
+        head["revived"] = old.get("revived", 0) + 1
 
     def requeue(batch: Batch) -> int:
         with batch.if_taken(batch.keys.dead, letter_id) as guard:
+            if journal:
+                write_journal(head["journal"], journal, batch)
             batch.deliver(fields[b"agent"].decode(), key, head, body)
         return guard
 
     if not await connection.writer.submit(requeue):
         raise gone(letter_id)
+
+
+async def _journal_to_resume(connection: Connection, letter_id: str, fields: dict[bytes, bytes]) -> Fields:
+    """It is empty if the handler made no checkpoint, so that its beginning is where it goes on."""
+    if (kept := fields.get(b"journal")) is None:
+        raise InvalidValue(
+            f"The dead letter {letter_id} cannot be resumed, because it has no record of its checkpoints. "
+            "An older release or a removed agent left it, or they were larger than "
+            "settings.max_message_bytes. Retry it from the top."
+        )
+    agent, workers = fields[b"agent"].decode(), (await connection.catalog.with_workers()).workers
+    if older := [worker.id for worker in workers if agent in worker.agents and worker.format < FORMAT]:
+        raise InvalidValue(
+            f"The workers {', '.join(older)} run an older release, which cannot resume a dead letter. "
+            "Finish the upgrade first."
+        )
+    return dict(orjson.loads(kept))
 
 
 async def discard(connection: Connection, letter_id: str) -> None:

@@ -81,7 +81,7 @@ async def _dead_letter_partition(connection: Connection, agent: AgentInfo, numbe
         if journal_id := orjson.loads(record)["journal"]:
             fields = await instances.journal(broker, journal_id)
             entries = [
-                JournalEntry(**orjson.loads(value)) for field, value in fields.items() if field[:1] == b"e"
+                JournalEntry.from_fields(value) for field, value in fields.items() if field[:1] == b"e"
             ]
             await connection.writer.submit(partial(discard_journal, journal_id, entries))
 

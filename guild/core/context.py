@@ -95,6 +95,14 @@ class Context(ABC):
     def idempotency_key(self, name: str) -> str:
         """A key for the step of this name, for the service that it calls. The same on every run."""
 
+    def patched(self, name: str) -> bool:
+        """True, unless this handler had already gone past this point under code that lacked the call.
+
+        Put a change to a handler's calls behind it, and messages that were waiting take the old path.
+        The answer for a name never changes for one message.
+        """
+        raise NotImplementedError  # It is not abstract, so that a user's own subclass can still be made.
+
     @abstractmethod
     async def directory(self, *, workers: bool = True) -> Directory:
         """The guild's agents and live workers. Without the workers, it is served from the cache."""

@@ -18,11 +18,13 @@ from guild.core.sessions import DialogueProtocol
 
 
 class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, extra="allow")  # What a later release adds is written back.
 
 
 class Subscription(_Record):
     """A topic or a pattern with `*`. With a `key`, every source goes to that one instance."""
+
+    model_config = ConfigDict(extra="ignore")  # Users make these too.
 
     topic: str
     key: str | None = None
@@ -94,6 +96,8 @@ class WorkerInfo(_Record):
     pid: int
     revision: int
     agents: tuple[str, ...]
+    format: int = 1
+    """The newest storage format that it reads."""
 
 
 class Directory:

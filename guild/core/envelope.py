@@ -13,8 +13,14 @@ from typing_extensions import TypedDict
 from guild.core.codec import explain
 from guild.core.errors import InvalidMessage
 
-FORMAT = 1
-"""The version of everything that Guild stores. Stamped on the guild and on each message."""
+FORMAT = 2
+"""The newest storage format, which this release reads along with every older one."""
+
+BASE_FORMAT = 1
+"""Stamped on the guild and on messages, unless a reader of that format would get them wrong.
+
+Format 2 otherwise only adds what format 1 ignores, so workers of both can serve one guild.
+"""
 
 _ADDRESS = re.compile(r"[\w.-]+/.+", re.DOTALL)
 
@@ -46,7 +52,7 @@ class MoveTag(TypedDict):
     to: Literal["initiator", "responder"]
 
 
-@with_config(cache_strings="keys")  # Most values are ids, which never come again.
+@with_config(cache_strings="keys", extra="allow")  # Most values are ids, which never come again.
 class Head(TypedDict):
     v: Count
     id: str
@@ -64,6 +70,7 @@ class Head(TypedDict):
     stream: NotRequired[Literal["asker", "user"]]  # who sees the pieces of the answer
     turn: NotRequired[str]  # the timer that pauses while `user` is being asked
     revived: NotRequired[Count]  # times it was retried as a dead letter
+    journal: NotRequired[str]  # of a dead letter that was resumed; needs format 2
     re: NotRequired[str]  # the request that this message is the outcome of
     move: NotRequired[MoveTag]
     control: NotRequired[Literal["tick", "start", "forget"]]  # for the runtime; `type` names the method
@@ -92,7 +99,11 @@ def read_entry(fields: list[bytes]) -> tuple[str, Head, bytes]:
     try:
         _, key, _, raw_head, _, body = fields
         head: Head = _read_head(raw_head, strict=True)
-        if head["v"] == FORMAT and key and ("reply" not in head or _is_complete(head["reply"])):
+        if (
+            BASE_FORMAT <= head["v"] <= FORMAT
+            and key
+            and ("reply" not in head or _is_complete(head["reply"]))
+        ):
             return key.decode(), head, body
         problem = "its key is empty, or its format version or reply address is not valid"
     except ValidationError as error:

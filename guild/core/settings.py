@@ -30,8 +30,10 @@ class _Workers(_Group):
     """How long an idle instance stays loaded."""
     max_instances: int = Field(10_000, ge=1)
     """Idle instances that a worker keeps loaded, per agent."""
-    max_waiting: int = Field(100_000, ge=1)
+    max_waiting: int = Field(2_000_000, ge=1)
     """Waiting handlers per agent and worker, beyond which no more messages are read."""
+    max_loaded_waiting: int = Field(10_000, ge=0)
+    """Waiting handlers that a worker keeps in memory. Beyond it, those that have waited longest leave."""
     read_ahead: int = Field(8192, ge=2)
     """Queued messages that a worker holds in memory, per agent."""
     read_ahead_bytes: int = Field(32 * MIB, ge=KIB)

@@ -1,14 +1,18 @@
 """The user's object behind an instance, and its state."""
 
 import asyncio
+import dataclasses
 import inspect
 from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel
 
 from guild.core.agent import AgentMetadata, BaseAgent, being_made
 from guild.core.codec import codec_for
 from guild.core.errors import DefinitionError, LimitExceeded, StateError, describe
 from guild.core.ids import AgentId
 from guild.core.settings import Settings
+from guild.journal import activity
 from guild.outbound.declarations import Hosting
 
 if TYPE_CHECKING:
@@ -40,7 +44,11 @@ class Actor:
     async def prepare(self, state: bytes | None = None) -> BaseAgent:
         """The agent, with its last good state, or with the one given."""
         if self.agent is None:
-            self.agent = await self._start()
+            token = activity.current.set(None)  # What `on_start` sets going is no part of this handler.
+            try:
+                self.agent = await self._start()
+            finally:
+                activity.current.reset(token)
         elif state is None:
             state = self.good
         if state:
@@ -66,6 +74,15 @@ class Actor:
         if not self.blueprint.custom_state:
             return self.dump(agent)
         return self._checked(codec_for(Any).dump(dict(await agent.save_state()), self._settings))
+
+    async def replace_state(self, state: bytes) -> None:
+        """Load another state under a running handler, which may hold a reference to the state's object."""
+        assert self.agent
+        before = getattr(self.agent, "state", None)
+        await self._load(self.agent, state)
+        if self.blueprint.state_class and before is not self.agent.state:
+            _copy_fields(self.agent.state, before)
+            self.agent.state = before
 
     def keep(self, state: bytes | None) -> bytes | None:
         """Make this the last good state, and return it if Redis needs to be told."""
@@ -156,3 +173,11 @@ class Actor:
         known = data.load(self.dump(agent) or b"{}")
         if foreign := {name: value for name, value in data.load(state).items() if name not in known}:
             self._foreign = data.dump(foreign, self._settings)
+
+
+def _copy_fields(source: Any, target: Any) -> None:
+    if isinstance(source, BaseModel):
+        target.__setstate__(source.__getstate__())
+    else:
+        for field in dataclasses.fields(source):
+            object.__setattr__(target, field.name, getattr(source, field.name))

@@ -1,6 +1,10 @@
 """Connects a run's journal to Redis: loads it, commits it, and hears what others write to it.
 
 A handler that makes no checkpoint has no journal, in Redis or in memory.
+
+While a handler waits, it has a record in the guild's `waiting` hash. Operators read that, and so does the
+partition's next owner, which leaves the handler asleep if the record allows it. So the record must never
+outlast the wait: whoever writes to the journal removes it in the same commit.
 """
 
 import asyncio
@@ -14,14 +18,19 @@ import orjson
 
 from guild.core.codec import plain_json
 from guild.core.envelope import Reply
+from guild.core.errors import DefinitionError, HandlerTimeout, ReplayMismatch, StateError, describe
 from guild.core.ids import derive_id
 from guild.core.messages import DATA
+from guild.handling.dispatch import Unhandled
+from guild.handling.failures import PoisonMessage
 from guild.handling.interfaces import InstanceAccess
 from guild.handling.mailbox import Delivery
 from guild.handling.outbox import Outbox
-from guild.journal.entries import Entry
-from guild.journal.journal import Fields, Journal
+from guild.journal.entries import Entry, Fields
+from guild.journal.journal import Journal
 from guild.outbound.batch import Batch, Effect
+
+_WAITS_LISTED = 10
 
 
 class Checkpoints:
@@ -31,18 +40,27 @@ class Checkpoints:
         self.outbox = outbox
         self.life = outbox.life
         self.services = services = outbox.services
-        self.id = derive_id(f"{instance.address}\n{delivery.entry_id.decode()}")
+        self.id = delivery.head.get("journal") or derive_id(
+            f"{instance.address}\n{delivery.entry_id.decode()}"
+        )
         started_ms = delivery.arrived_ms + services.clock.skew_ms
-        self.journal = outbox.journal = Journal(self, instance.actor.good, started_ms, outbox.next_slot)
+        assert self.life.activity
+        self.journal = outbox.journal = Journal(
+            self, self.life.activity, instance.actor.good, started_ms, outbox.next_slot, outbox.errors
+        )
         self.loading = False
         self.step_names: set[str] = set()
-        self.running_steps: set[asyncio.Future[None]] = set()
-        self._made_checkpoint = self._wrote_state = self._marked_waiting = False
+        self.steps: dict[asyncio.Task[None], Callable[[], None]] = {}
+        """The tasks of the steps that are running or unwinding, each with the function that stops it."""
+        self.record: dict[str, Any] | None = None
+        """What was last put in the `waiting` hash. It is empty if an earlier run may have put something."""
+        self._made_checkpoint = self._wrote_state = False
+        self._reads = 0
         self._early: list[str] = []
         services.journals[self.id] = self
 
     async def load(self) -> None:
-        self.loading = True
+        self.loading, self.record = True, {}
         self.journal.restore(await self.services.reads.journal(self.id))
         self.loading = False
         self.look_at(*self._early)
@@ -51,27 +69,31 @@ class Checkpoints:
         if self.life.start_clock():
             self.instance.occupy_slot()
         self.journal.close()
-        self.services.journals.pop(self.id, None)
+        for stop in self.steps.values():
+            stop()
+        if self.services.journals.get(self.id) is self:  # A run that was left behind may have a successor.
+            del self.services.journals[self.id]
 
     # What each kind of call is made of
 
     async def recall(
-        self, kind: str, target: str, digest: str = "", *, lenient: bool = False
+        self, kind: str, target: str, digest: str = "", *, lenient: bool = False, bound: str = ""
     ) -> tuple[Entry, bool]:
         """This call's entry, and whether it is new. A new one is not in the journal until it is added."""
-        call = Entry(0, kind, target, digest, self.outbox.is_root(), lenient)
+        call = Entry(-1, kind, target, digest, self.outbox.is_root(), lenient, bound=bound)
         self.life.check_alive()
-        replay = self.journal.replay
-        if not call.root and (branch := asyncio.current_task()):
-            self.journal.adopt(branch)
-        if entry := await replay.claim(call):
-            # A retry may have overwritten the state that its failed run had committed here.
-            again = entry.optional and not lenient and replay.caught_up
-            if again and (self._wrote_state or not replay.went_further):
-                self.commit(await self.snapshot(), None)
-            return entry, False
-        call.slot = self.outbox.take_slot()
-        return call, True
+        journal, replay = self.journal, self.journal.replay
+        if (entry := journal.claim(call)) is None:
+            if not lenient:
+                await journal.until_replayed(call)
+            entry, call.slot = call, self.outbox.take_slot()
+        if journal.states and not lenient:
+            await self._take_on_states(entry.slot)
+        # A retry may have overwritten the state that its failed run had committed here.
+        again = entry.optional and not lenient and replay.caught_up and not journal.states
+        if again and (self._wrote_state or not replay.went_further):
+            self.commit(await self.snapshot(), None)
+        return entry, entry is call
 
     async def snapshot(self) -> bytes | None:
         actor = self.instance.actor
@@ -83,7 +105,7 @@ class Checkpoints:
     ) -> asyncio.Future[list[str]]:
         """Queue a checkpoint: the state, the sends so far, a new entry and its effects, all or none."""
         self.life.check_alive()
-        journal, sends = self.journal, self.outbox.take_all()
+        journal, changes, sends = self.journal, self.instance.changes, self.outbox.take_all()
         if entry:
             journal.add(entry)
         if not (sends or self._made_checkpoint) and journal.replay.went_further:
@@ -91,15 +113,20 @@ class Checkpoints:
             state = None
         self._made_checkpoint = True
         self._wrote_state |= state is not None
-        first: list[Effect] = []
-        if not journal.stored:
+        first = self._unmark()
+        if not journal.stored or "journal" in self.delivery.head:
             self.delivery.track().journal = self.id
-            first.append(self.instance.save_progress(self.delivery))
+            first.append(changes.save_progress(self.delivery))
         first.append(self.write(journal.take_unsaved()))
-        return self.instance.commit(self.delivery, [*first, *sends, *effects], state, takes)
+        return changes.commit(self.delivery, [*first, *sends, *effects], state, takes)
+
+    def save(self, *effects: Effect) -> None:
+        """Queue effects that follow from the results so far, together with those results."""
+        results = self.write(self.journal.take_unsaved_results())
+        self.instance.changes.queue(self.delivery, [results, *effects])
 
     def write(self, fields: Fields) -> Effect:
-        return lambda batch: batch.put(batch.keys.journal(self.id), *chain.from_iterable(fields.items()))
+        return partial(write_journal, self.id, fields)
 
     def timed_reply(self, entry: Entry, timeout_ms: int) -> Reply:
         """The address at which this entry gets its outcome, from an answer or from its timer."""
@@ -120,25 +147,72 @@ class Checkpoints:
         entry, new = await self.recall(kind, target, lenient=True)
         journal = self.journal
         if new:
-            with journal.busy():
+            with journal.turns.working():
                 body = plain_json(await look())
             journal.add(entry)
             journal.settle(entry, DATA, body)
         return orjson.loads((await journal.outcome(entry)).body)
 
+    # Resuming a dead letter
+
+    def compare_state(self) -> None:
+        """If other messages have changed the state since the last checkpoint, the handler gets it there."""
+        if point := self.journal.resume_point:
+            state = self.instance.actor.good
+            self.journal.take_on_state(point.slot, None if _digest(state) == point.state_digest else state)
+
+    async def _take_on_states(self, slot: int) -> None:
+        for due in sorted(each for each in self.journal.states if each <= slot):
+            await self.instance.actor.replace_state(self.journal.use_state(due))
+
+    def for_dead_letter(self, escaped: BaseException) -> bytes:
+        """The journal as JSON, or nothing if that would be larger than a message may be."""
+        fields = self.journal.for_dead_letter(
+            escaped, self.delivery.attempt, _digest(self.instance.actor.good)
+        )
+        kept = orjson.dumps(fields, default=bytes.decode)
+        return kept if len(kept) <= self.services.settings.max_message_bytes else b""
+
     # When the run ends
+
+    def check_complete(self) -> None:
+        """For a handler that has returned."""
+        if not self.journal.replay.caught_up:
+            self.diverged(self.journal.replay.mismatch("returned"))
+            raise asyncio.CancelledError
+        if self.journal.states:
+            raise DefinitionError(
+                "The resumed handler did not make its failed call again, and other messages have changed the "
+                "state since. Its own changes would undo theirs. Keep the call, or retry from the top."
+            )
+
+    def stopped_short(self, error: BaseException, pause: float | None) -> ReplayMismatch | None:
+        """The mismatch, if this error would end the message before its handler is back where it was."""
+        replay = self.journal.replay
+        if replay.caught_up or isinstance(error, PoisonMessage):
+            return None
+        if pause is not None and not isinstance(error, Unhandled | StateError | HandlerTimeout):
+            return None
+        mismatch = replay.mismatch(f"failed with {describe(error).rstrip('.')},")
+        mismatch.__cause__ = error
+        return mismatch
 
     async def finish_steps(self) -> None:
         """Let the steps of a failed handler's other branches end, so that its retry need not repeat them."""
-        if self.running_steps:
-            await asyncio.wait(self.running_steps)
+        if self.steps:
+            await asyncio.wait(self.steps)
 
-    def prepare_retry(self, escaped: BaseException, attempt: int) -> list[Effect]:
-        dropped, changed = self.journal.prepare_retry(escaped, attempt)
+    async def stop_steps(self) -> None:
+        for stop in self.steps.values():
+            stop()
+        await self.finish_steps()
+
+    def prepare_retry(self, escaped: BaseException) -> list[Effect]:
+        dropped, changed = self.journal.prepare_retry(escaped, self.delivery.attempt)
         return [
             lambda batch: batch.drop(batch.keys.journal(self.id), *dropped),
             self.write(changed),
-            self._unmark,
+            *self._unmark(),
         ]
 
     def discard(self, batch: Batch) -> None:
@@ -151,6 +225,7 @@ class Checkpoints:
         if self.loading:
             self._early += fields
         elif fields := tuple(field for field in fields if field not in self.journal.heard):
+            self._reads += 1
             self.services.reads.journal_fields(self.id, fields).add_done_callback(partial(self._hear, fields))
 
     def look_at_everything(self) -> None:
@@ -161,14 +236,78 @@ class Checkpoints:
             self.look_at(*[f"{letter}{slot}" for slot in timed for letter in "ao"])
 
     def _hear(self, fields: tuple[str, ...], values: asyncio.Future[list[bytes | None]]) -> None:
+        self._reads -= 1
         if error := values.exception():
             self.services.fail(error)
             return
         for field, value in zip(fields, values.result(), strict=True):
             if value is not None:
                 self.journal.hear(field, value)
+        self.journal.turns.look_again()
 
-    # What the journal needs
+    # Waiting
+
+    @property
+    def can_unload(self) -> bool:
+        """Whether the handler can be dropped from memory now, and would lose nothing by it."""
+        idle = self.journal.turns.at_rest and not (self._reads or self.life.interruption)
+        return idle and bool(self.record and self.record["sleeps"])
+
+    def start_waiting(self, entries: list[Entry], *, only_for_these: bool) -> None:
+        if self.life.interruption or self.life.failing:
+            return
+        record, told = self._record(entries, sleeps=only_for_these), self.journal.told
+
+        def mark(batch: Batch) -> None:
+            with batch.if_equal(batch.keys.journal(self.id), "told", str(told)):
+                batch.put(batch.keys.waiting, self.id, orjson.dumps(record))
+
+        if record != self.record:
+            self.record = record
+            self.save(mark)
+        self.life.stop_clock()
+        self.instance.vacate_slot(may_unload=only_for_these)
+
+    def parked_record(self, mismatch: BaseException) -> dict[str, Any]:
+        still_open = [
+            e for e in self.journal.entries.values() if e.timer and e.slot not in self.journal.outcomes
+        ]
+        return self._record(still_open, sleeps=True) | {"takes": [], "mismatch": str(mismatch)}
+
+    def _record(self, entries: list[Entry], *, sleeps: bool) -> dict[str, Any]:
+        head = self.delivery.head
+        return {
+            "agent": self.instance.address,
+            "type": head["type"],
+            "message": head["id"],
+            "conversation": head["conv"],
+            "since": self.journal.time_ms,
+            "waits": [
+                {"kind": e.kind, "target": e.target, "until": e.until} for e in entries[:_WAITS_LISTED]
+            ],
+            "takes": sorted({entry.target for entry in entries if entry.kind == "wait_for"}),
+            "sleeps": sleeps,
+            "epoch": self.instance.epoch,
+            "told": self.journal.told,
+        }
+
+    def acquire_slot(self) -> bool:
+        if not self.instance.request_slot():
+            return False
+        self.stop_waiting()
+        return True
+
+    def stop_waiting(self) -> None:
+        if self.life.interruption != "abandoned" and (unmark := self._unmark()):
+            self.instance.changes.queue(self.delivery, unmark)
+        if self.life.start_clock():
+            self.instance.occupy_slot()
+
+    def _unmark(self) -> list[Effect]:
+        marked, self.record = self.record is not None, None
+        return [lambda batch: batch.drop(batch.keys.waiting, self.id)] if marked else []
+
+    # What else the journal needs
 
     def now_ms(self) -> int:
         return self.services.clock.now_ms()
@@ -176,43 +315,12 @@ class Checkpoints:
     def check_alive(self) -> None:
         self.life.check_alive()
 
-    async def wait_for_slot(self) -> None:
-        await self.instance.wait_for_slot()
+    def diverged(self, mismatch: ReplayMismatch) -> None:
+        self.life.diverge(mismatch)
 
-    def start_waiting(self, entries: list[Entry]) -> None:
-        """Give up the concurrency slot, and tell operators what the handler waits for."""
-        if self.life.interruption:
-            return
-        if self.life.stop_clock():
-            self.instance.vacate_slot()
-        head, told = self.delivery.head, self.journal.told
-        record = {
-            "agent": self.instance.address,
-            "type": head["type"],
-            "message": head["id"],
-            "conversation": head["conv"],
-            "since": self.journal.time_ms,
-            "waits": [
-                {"kind": entry.kind, "target": entry.target, "until": entry.until} for entry in entries
-            ],
-        }
 
-        def mark(batch: Batch) -> None:
-            with batch.if_equal(batch.keys.journal(self.id), "told", str(told)):
-                batch.put(batch.keys.waiting, self.id, orjson.dumps(record))
-
-        self._marked_waiting = True
-        self.instance.queue(self.delivery, [mark])
-
-    def stop_waiting(self) -> None:
-        if self._marked_waiting and self.life.interruption != "abandoned":
-            self._marked_waiting = False
-            self.instance.queue(self.delivery, [self._unmark])
-        if self.life.start_clock():
-            self.instance.occupy_slot()
-
-    def _unmark(self, batch: Batch) -> None:
-        batch.drop(batch.keys.waiting, self.id)
+def write_journal(journal_id: str, fields: Fields, batch: Batch) -> None:
+    batch.put(batch.keys.journal(journal_id), *chain.from_iterable(fields.items()))
 
 
 def discard_journal(journal_id: str, entries: Iterable[Entry], batch: Batch) -> None:
@@ -224,3 +332,7 @@ def discard_journal(journal_id: str, entries: Iterable[Entry], batch: Batch) -> 
             batch.remove_timer(entry.timer)
     batch.delete(batch.keys.journal(journal_id))
     batch.drop(batch.keys.waiting, journal_id)
+
+
+def _digest(state: bytes | None) -> str:
+    return derive_id((state or b"").decode())

@@ -10,7 +10,7 @@ from guild.core.dialogues import BoundDialogue, DialogueProtocol
 from guild.core.directory import Directory
 from guild.core.durations import Duration
 from guild.core.errors import DialogueError
-from guild.core.ids import AgentId, TopicId, derive_id
+from guild.core.ids import AgentId, TopicId, check_text, derive_id
 from guild.core.log import get_logger
 from guild.core.messages import Expected
 from guild.core.outcomes import Deferred, Forwarded, Gathered
@@ -104,6 +104,10 @@ class HandlerContext(Context):
         seed = f"{self._outbox.services.guild_id}\n{self._instance.address}\n{self._head['id']}\n{purpose}"
         return UUID((derive_id(seed) + derive_id(f"{seed}\n"))[:32], version=4)
 
+    def patched(self, name: str) -> bool:
+        self._outbox.is_root()  # A step must not ask, since a replay would skip it.
+        return self._checkpoints().journal.patched(check_text(name, "patch name"))
+
     async def directory(self, *, workers: bool = True) -> Directory:
         catalog = self._outbox.services.catalog
         return await catalog.with_workers() if workers else catalog.directory
@@ -126,7 +130,7 @@ class HandlerContext(Context):
     async def publish(
         self, topic: TopicId | str, message: object, *, on_behalf_of: Deferred | None = None
     ) -> str:
-        return await sending.publish(self._outbox, topic, message, on_behalf_of)
+        return sending.publish(self._outbox, topic, message, on_behalf_of)
 
     async def broadcast(self, protocol: Protocol | str, message: object) -> list[AgentId]:
         if isinstance(protocol, BoundDialogue):
@@ -149,10 +153,10 @@ class HandlerContext(Context):
         return sending.defer(self._outbox)
 
     async def reply(self, deferred: Deferred, answer: object) -> None:
-        await sending.reply(self._outbox, self._instance.actor.blueprint, deferred, answer)
+        sending.reply(self._outbox, self._instance.actor.blueprint, deferred, answer)
 
     async def cancel(self, conversation_id: str) -> None:
-        await sending.cancel(self._outbox, conversation_id)
+        sending.cancel(self._outbox, conversation_id)
 
     # Users
 
@@ -167,7 +171,7 @@ class HandlerContext(Context):
         *,
         ends: Deferred | None = None,
     ) -> None:
-        await screens.show(self._outbox, message, ends)
+        screens.show(self._outbox, message, ends)
 
     async def stream(self, text: str) -> None:
         await screens.stream(self._outbox, self._delivery, self._instance, text)

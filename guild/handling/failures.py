@@ -4,6 +4,7 @@ These are plain functions. They return a `Result` and write nothing; `policies.r
 for whether and when there is another attempt.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import orjson
@@ -25,9 +26,17 @@ class PoisonMessage(GuildError):
 
 
 def after_error(
-    error: BaseException, pause: float | None, delivery: Delivery, address: str, log: "FilteringBoundLogger"
+    error: BaseException,
+    pause: float | None,
+    delivery: Delivery,
+    address: str,
+    log: "FilteringBoundLogger",
+    journal: Callable[[], bytes] | None = None,
 ) -> Finished | Retry:
-    """`pause` is the time until the next attempt, or None if this was the last."""
+    """`pause` is the time until the next attempt, or None if this was the last.
+
+    `journal` gives what a dead letter needs in order to be resumed.
+    """
     match error:
         case DialogueClosed() | StaleMove() if "reply" not in delivery.head:
             return Finished("ok", [])
@@ -46,11 +55,16 @@ def after_error(
             log.error("Handler failed", type=name, attempt=delivery.attempt, retry_in=pause, exc_info=error)
             if pause is not None:
                 return Retry(pause, [], describe(error))
-    return give_up(error, reason, delivery, address, log)
+    return give_up(error, reason, delivery, address, log, journal)
 
 
 def give_up(
-    error: BaseException, reason: str, delivery: Delivery, address: str, log: "FilteringBoundLogger | None"
+    error: BaseException,
+    reason: str,
+    delivery: Delivery,
+    address: str,
+    log: "FilteringBoundLogger | None",
+    journal: Callable[[], bytes] | None = None,
 ) -> Finished:
     """An asker is told. A dead letter is made if there is no asker, or if an operator has to act."""
     head, attempts = delivery.head, delivery.attempt
@@ -60,10 +74,12 @@ def give_up(
         body = Failure.of(error).model_dump_json().encode()
         result.effects.append(lambda batch: batch.answer(head["reply"], FAILURE, body, head, address))
     if "reply" not in head or reason in ("runaway", "crashed"):
-        result.outcome = "dead"
+        result.outcome, kept = "dead", journal() if journal else b"{}"
         parts = address.partition("/")[0], delivery.key, orjson.dumps(head).decode(), delivery.body
         result.effects.append(
-            lambda batch: batch.add_dead_letter(*parts, reason=reason, error=text, attempts=attempts)
+            lambda batch: batch.add_dead_letter(
+                *parts, reason=reason, error=text, attempts=attempts, journal=kept
+            )
         )
     if log and (result.outcome == "dead" or reason == "bad_state"):
         log.error(

@@ -57,30 +57,11 @@ class Services:
     """Whether an error in a handler only means that the worker is starting over."""
 
 
-class InstanceAccess(Protocol):
-    """The instance that a run belongs to: its object, its way to commit, its slot and its mailbox."""
-
-    agent_id: str
-    key: str
-    address: str
-    actor: Actor
-    arrivals: list[asyncio.Event]
-    """Each of these is set whenever a message arrives."""
-
-    @property
-    def partition_number(self) -> int: ...
-
-    @property
-    def last_read_at(self) -> float | None:
-        """When its inbox last brought messages, as a `monotonic()` time."""
-
-    def was_inherited(self, delivery: Delivery) -> bool:
-        """Whether an earlier owner of the partition may have started on this message."""
-
-    # Committing
+class ChangeQueue(Protocol):
+    """An instance's way to commit. Its writes are made in the name of the message in hand."""
 
     def queue(self, delivery: Delivery, effects: Sequence[Effect]) -> None:
-        """Queue writes in the name of the message in hand. They are dropped if it is cancelled."""
+        """Queue writes, which are dropped if the message's conversation is cancelled."""
 
     def commit(
         self,
@@ -99,18 +80,55 @@ class InstanceAccess(Protocol):
 
     def save_progress(self, delivery: Delivery) -> Effect: ...
 
-    # The concurrency slot
 
-    def vacate_slot(self) -> None: ...
+class MessageSearch(Protocol):
+    """Looks among the messages that are queued behind the one in hand."""
 
-    def occupy_slot(self) -> None: ...
+    listeners: dict[Callable[[], None], str]
+    """Each of these is called when a message of its type arrives."""
 
-    async def wait_for_slot(self) -> None: ...
-
-    # The mailbox
-
-    async def search(self, wanted: Callable[[Delivery], bool], after: bytes) -> tuple[Delivery | None, bytes]:
-        """The first wanted message behind an entry, and the entry behind which to search next time."""
+    async def find(
+        self, name: str, wanted: Callable[[Delivery], bool], after: bytes
+    ) -> tuple[Delivery | None, bytes]:
+        """The first wanted message of a type behind an entry, and the last entry that was not wanted."""
 
     async def catch_up(self, until_ms: int) -> None:
         """Wait briefly until the mailbox has what had arrived by this time."""
+
+
+class InstanceAccess(Protocol):
+    """The instance that a run belongs to: its object, its way to commit, its slot and its mailbox."""
+
+    agent_id: str
+    key: str
+    address: str
+    actor: Actor
+
+    @property
+    def changes(self) -> ChangeQueue: ...
+
+    @property
+    def search(self) -> MessageSearch: ...
+
+    @property
+    def epoch(self) -> int:
+        """The count of its partition's owners, this worker included."""
+
+    @property
+    def partition_number(self) -> int: ...
+
+    @property
+    def last_read_at(self) -> float | None:
+        """When its inbox last brought messages, as a `monotonic()` time."""
+
+    def was_inherited(self, delivery: Delivery) -> bool:
+        """Whether an earlier owner of the partition may have started on this message."""
+
+    def vacate_slot(self, *, may_unload: bool) -> None:
+        """The handler waits. With `may_unload`, only its journal or a message can move it on."""
+
+    def request_slot(self) -> bool:
+        """Whether it has a slot now. If not, its journal is told to look again once it has."""
+
+    def occupy_slot(self) -> None:
+        """Take a slot whether or not one is free."""

@@ -3,13 +3,16 @@
 import asyncio
 import math
 from time import monotonic
-from typing import Any, Literal
+from typing import Literal
 
-Interruption = Literal["timeout", "superseded", "overruled", "abandoned"]
+from guild.core.errors import ReplayMismatch
+from guild.journal.activity import Activity
+
+Interruption = Literal["timeout", "superseded", "overruled", "abandoned", "mismatch"]
 """Why a handler is stopped from outside.
 
 It is `overruled` when its message is ended for it, as by a cancel. It is `abandoned` when its message
-stays in the inbox for another run, as in a handover.
+stays in the inbox for another run, as in a handover. It has a `mismatch` when it departs from its journal.
 """
 
 
@@ -22,10 +25,13 @@ class Lifecycle:
     """Whether the handler has raised. Its other tasks may still be running."""
     over = False
     running_steps = 0
+    mismatch: ReplayMismatch | None = None
     _time_left: float | None = None
 
-    def __init__(self, task: asyncio.Task[Any] | None) -> None:
-        self.task = task
+    def __init__(self, activity: Activity | None) -> None:
+        """`activity` is None for a run that only looks at its message."""
+        self.activity = activity
+        self.task = activity.root if activity else None
 
     def check_alive(self) -> None:
         """A handler that swallows its interruption, or outlives its run, can still commit nothing."""
@@ -41,6 +47,13 @@ class Lifecycle:
             self.deadline = math.inf
         if self.task and not self._spared():
             self.task.cancel()
+
+    def diverge(self, mismatch: ReplayMismatch) -> None:
+        """Stop the handler, unless it is being stopped already. A caller within it must raise by itself."""
+        if not (self.interruption or self.failing):
+            self.interruption, self.mismatch = "mismatch", mismatch
+            if self.task and self.task is not asyncio.current_task():
+                self.task.cancel()
 
     def _spared(self) -> bool:
         """A superseded handler goes on until its running steps have ended."""

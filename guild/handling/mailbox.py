@@ -1,14 +1,20 @@
 """An instance's unfinished messages, in inbox order. No I/O."""
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
+from typing import Any, Self
+
+import orjson
 
 from guild.core.envelope import Head
 from guild.core.outcomes import Failure
 from guild.outbound.clock import Clock
 from guild.streams.broker import entry_order
+
+_PROGRESS_FIELDS = ("key", "failures", "crashes", "journal", "error", "retry_at", "marked_by")
 
 
 @dataclass(slots=True)
@@ -22,6 +28,18 @@ class Progress:
     journal: str | None = None
     error: str = ""
     retry_at: int = 0
+    marked_by: list[str] = field(default_factory=list)
+    """The workers that set those marks, where that is known."""
+    unknown: dict[str, Any] = field(default_factory=dict)
+    """What a later release has added. It is written back as it was."""
+
+    @classmethod
+    def from_json(cls, record: bytes) -> Self:
+        stored = orjson.loads(record)
+        return cls(**{name: stored.pop(name) for name in _PROGRESS_FIELDS if name in stored}, unknown=stored)
+
+    def to_json(self) -> str:
+        return orjson.dumps({name: getattr(self, name) for name in _PROGRESS_FIELDS} | self.unknown).decode()
 
 
 @dataclass(eq=False, slots=True)
@@ -90,6 +108,11 @@ class Mailbox(deque[Delivery | bytes]):
                 break
             newer.append(item)
         return newer[::-1]
+
+    def position(self, entry_id: bytes) -> int | None:
+        """Where this entry is, if it is still here."""
+        found = bisect_left(self, entry_order(entry_id), key=lambda item: entry_order(id_of(item)))
+        return found if found < len(self) and id_of(self[found]) == entry_id else None
 
     def put_back(self, deliveries: list[Delivery]) -> None:
         items = sorted([*deliveries, *self], key=lambda item: entry_order(id_of(item)))

@@ -19,5 +19,8 @@ class Observer:
         """Wraps each call of a handler."""
         return await handler
 
+    def parked(self, run: Run, mismatch: BaseException) -> None:
+        """Sees each message that is parked."""
+
     def stamp(self, head: Head) -> None:
         """Sees, and may add to, the head of each message as it is made."""

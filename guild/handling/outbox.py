@@ -1,18 +1,20 @@
 """The sends that a run has queued, and what every send needs: a number, an id, a head and an address."""
 
 import asyncio
+import sys
 from contextvars import ContextVar
 from typing import NamedTuple
 
 from guild.core.directory import instance_key
-from guild.core.envelope import FORMAT, Head
+from guild.core.envelope import BASE_FORMAT, Head
 from guild.core.errors import Deadlock, DefinitionError, LimitExceeded
 from guild.core.ids import AgentId, as_agent_id, check_length, derive_id
 from guild.core.outcomes import Deferred
 from guild.core.settings import MIB
 from guild.handling.interfaces import Services
 from guild.handling.lifecycle import Lifecycle
-from guild.journal.entries import Entry
+from guild.journal.entries import Entry, Turn
+from guild.journal.error_trail import ErrorTrail, call_site
 from guild.journal.journal import Journal
 from guild.outbound.batch import Effect
 
@@ -30,11 +32,15 @@ class Send(NamedTuple):
     target: str
     body: bytes
     root: bool
+    branch: str
+    site: str
 
 
 class Outbox:
     journal: Journal | None = None
     """Set from the first checkpoint on, and in a replay."""
+    errors: ErrorTrail | None = None
+    """For sends that are made on an error's way out, before there is a journal."""
     next_slot = 0
     handed_on = False
     """Whether somebody else is to answer the request."""
@@ -52,7 +58,7 @@ class Outbox:
         self.settings = services.settings
         self.life = life
         self.effects: list[Effect] = []
-        self._sends: list[tuple[int, str, str, bytes, bool]] = []
+        self._sends: list[tuple[int, str, str, bytes, bool, str, str]] = []
 
     @property
     def sends(self) -> list[Send]:
@@ -62,25 +68,39 @@ class Outbox:
     def take_all(self) -> list[Effect]:
         """Empty the outbox for a checkpoint, and enter its sends in the journal."""
         assert self.journal
-        for slot, kind, target, body, root in self._sends:
-            self.journal.add(Entry(slot, kind, target, derive_id(body.decode()), root, lenient=True))
+        for slot, kind, target, body, root, branch, site in self._sends:
+            digest = derive_id(body.decode())
+            self.journal.add(Entry(slot, kind, target, digest, root, lenient=True, branch=branch, site=site))
         effects, self.effects, self._sends, self._queued_bytes = self.effects, [], [], 0
         return effects
 
-    async def admit(self, kind: str, target: str, body: bytes) -> tuple[int, bool]:
+    def admit(self, kind: str, target: str, body: bytes) -> tuple[int, bool]:
         """A send's slot, and whether it is new. The caller adds a new one's effect to `effects`."""
-        root = self.is_root()
+        root, branch, site = self.is_root(), "", ""
         self.life.check_alive()
         if self.journal:
-            call = Entry(0, kind, target, derive_id(body.decode()), root, lenient=True)
-            if sent := await self.journal.replay.claim(call):
+            call = Entry(-1, kind, target, derive_id(body.decode()), root, lenient=True)
+            if sent := self.journal.claim(call):
                 return sent.slot, False
+            branch, site = call.branch, call.site
+        elif not root or sys.exception():
+            branch, site = self._whereabouts()
         self._queued_bytes += len(body)
         if self._queued_bytes > _MOST_QUEUED_BYTES:
             raise LimitExceeded("max_sends", "The handler queued over 256 MiB. Call ctx.flush() on the way.")
         slot = self.take_slot()
-        self._sends.append((slot, kind, target, body, root))
+        self._sends.append((slot, kind, target, body, root, branch, site))
         return slot, True
+
+    def _whereabouts(self) -> tuple[str, str]:
+        """What a journal would note of the present call, in case this run gets one."""
+        activity, task = self.life.activity, asyncio.current_task()
+        branch = activity.name_of(task) if activity and task else ""
+        if (error := sys.exception()) is None:
+            return branch, ""
+        self.errors = self.errors or ErrorTrail()
+        self.errors.handled_at(error, Turn(1, self.next_slot))
+        return branch, call_site()
 
     def take_slot(self) -> int:
         """Number a new call. Slots are never reused, so neither are the ids that derive from them."""
@@ -108,7 +128,7 @@ class Outbox:
         """The head of a message that the one in hand causes."""
         head = self.head
         child: Head = {
-            "v": FORMAT,
+            "v": BASE_FORMAT,
             "id": message_id,
             "type": name,
             "conv": head["conv"],

@@ -1,6 +1,7 @@
 """How a run can end. A run only returns one of these, and `guild/worker/instance.py` acts on it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from guild.outbound.batch import Effect
 
@@ -31,6 +32,15 @@ class Retry:
     error: str
 
 
+@dataclass(slots=True)
+class Parked:
+    """The handler cannot go on from its journal. The message keeps its place, until other code can."""
+
+    error: BaseException
+    record: dict[str, Any]
+    """For the list of waiting handlers."""
+
+
 class NeedsNewerCode:
     """The message stays first in line, because only a newer worker has its handler."""
 
@@ -39,4 +49,4 @@ class Abandoned:
     """The run was stopped with nothing decided. Whoever stopped it sees to what follows."""
 
 
-Result = Finished | Retry | NeedsNewerCode | Abandoned
+Result = Finished | Retry | Parked | NeedsNewerCode | Abandoned

@@ -6,6 +6,7 @@ end: it returns a `Result`, and the worker acts on that.
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -23,7 +24,8 @@ from guild.handling.lifecycle import Lifecycle
 from guild.handling.mailbox import Delivery
 from guild.handling.outbox import Outbox
 from guild.handling.policies import retry_pause
-from guild.handling.results import FORGOTTEN, Abandoned, Finished, NeedsNewerCode, Result, Retry
+from guild.handling.results import FORGOTTEN, Abandoned, Finished, NeedsNewerCode, Parked, Result, Retry
+from guild.journal.activity import Activity
 from guild.outbound.batch import Effect
 
 Watch = Callable[["Run", Awaitable[Any]], Awaitable[Any]]
@@ -34,14 +36,14 @@ class Run:
     checkpoints: Checkpoints | None = None
 
     def __init__(
-        self, delivery: Delivery, instance: InstanceAccess, services: Services, task: asyncio.Task[Any] | None
+        self, delivery: Delivery, instance: InstanceAccess, services: Services, activity: Activity | None
     ) -> None:
-        """`task` is the one that will await `execute`. Interrupting the run cancels it."""
+        """`activity` is that of the task that will await `execute`, which an interruption cancels."""
         self.delivery = delivery
         self.head = delivery.head
         self.instance = instance
         self.services = services
-        self.life = Lifecycle(task)
+        self.life = Lifecycle(activity)
         self.outbox = Outbox(delivery.head, instance.address, services, self.life)
 
     async def execute(
@@ -67,7 +69,11 @@ class Run:
             if "move" in head:
                 await ctx._enter_dialogue()
             call = handler.function(agent, *arguments, ctx)
+            if origin is not None:
+                call = self._replay(call)
             answer = await (watch(self, call) if watch else call)
+            if self.checkpoints and self.checkpoints.steps:
+                await self.checkpoints.stop_steps()
             state = await actor.snapshot(agent) if actor.blueprint.custom_state else actor.dump(agent)
             if life.interruption:
                 raise asyncio.CancelledError
@@ -114,13 +120,23 @@ class Run:
         """Pick up from earlier runs. Returns the state that the first of them saw, if it has a journal."""
         delivery = self.delivery
         if delivery.progress and delivery.progress.journal:
-            await self.instance.drain()
+            await self.instance.changes.drain()
             await self._open_checkpoints().load()
         if self.head["conv"] in self.services.cancelled:
             delivery.overruled_with = delivery.overruled_with or CANCELLED
         if before_handler and not delivery.overruled_with:
             await before_handler()
-        return self.checkpoints.journal.origin if self.checkpoints else None
+        return (
+            self.checkpoints.journal.origin if self.checkpoints and self.checkpoints.journal.stored else None
+        )
+
+    async def _replay(self, call: Awaitable[Any]) -> Any:
+        """Await a handler that has a journal, which must not end before it has got as far as that."""
+        assert self.checkpoints
+        self.checkpoints.compare_state()
+        answer = await call
+        self.checkpoints.check_complete()
+        return answer
 
     async def _forget(self) -> Finished:
         await self.instance.actor.forget(self.services.log)
@@ -142,19 +158,19 @@ class Run:
 
     async def _after_error(self, error: BaseException, ctx: HandlerContext) -> Result:
         delivery, life, handler, services = self.delivery, self.life, self.handler, self.services
+        if isinstance(error, KeyboardInterrupt | GeneratorExit):
+            raise error
         retries = handler.mark.retries if handler else None
         pause = retry_pause(error, delivery.attempt, retries, "reply" in self.head, services.settings)
         life.failing = True
-        if isinstance(error, Exception) and not life.interruption:
-            try:
-                if isinstance(error, Unhandled) and await self._newer_code_handles():
-                    return NeedsNewerCode()
-                if self.checkpoints and pause is not None:
-                    await self.checkpoints.finish_steps()
-            except asyncio.CancelledError as cancelled:
-                error = cancelled
-        if isinstance(error, KeyboardInterrupt | GeneratorExit) or self._loop_is_closing(error):
-            raise error
+        try:
+            if isinstance(error, Unhandled) and not life.interruption and await self._newer_code_handles():
+                return NeedsNewerCode()
+            if self.checkpoints:
+                will_retry = isinstance(error, Exception) and pause is not None and not life.interruption
+                await (self.checkpoints.finish_steps() if will_retry else self.checkpoints.stop_steps())
+        except asyncio.CancelledError as cancelled:
+            error = cancelled
         if life.interruption == "abandoned" or services.is_worker_failure(error):
             return Abandoned()
         if failure := delivery.overruled_with:
@@ -166,12 +182,23 @@ class Run:
             error = HandlerTimeout(
                 f"{handler.name} ran for over {limit:g} s. Raise its timeout=, or split it."
             )
-        result = failures.after_error(error, pause, delivery, self.instance.address, ctx.logger)
+        return self._after_failure(error, pause, ctx)
+
+    def _after_failure(self, error: BaseException, pause: float | None, ctx: HandlerContext) -> Result:
+        delivery, checkpoints = self.delivery, self.checkpoints
+        if checkpoints and (mismatch := self.life.mismatch or checkpoints.stopped_short(error, pause)):
+            return Parked(mismatch, checkpoints.parked_record(mismatch))
+        kept = (
+            partial(checkpoints.for_dead_letter, error)
+            if checkpoints and checkpoints.journal.stored
+            else None
+        )
+        result = failures.after_error(error, pause, delivery, self.instance.address, ctx.logger, kept)
         if not isinstance(result, Retry):
             return self._with_clean_up(result)
         result.effects += reset_pieces(self.outbox)
-        if self.checkpoints:
-            result.effects += self.checkpoints.prepare_retry(error, delivery.attempt)
+        if checkpoints:
+            result.effects += checkpoints.prepare_retry(error)
         return result
 
     async def _newer_code_handles(self) -> bool:
@@ -181,12 +208,6 @@ class Run:
         await catalog.refresh(since=instance.last_read_at)
         declared = catalog.directory.agents.get(instance.agent_id)
         return declared is not None and newer_code_handles(declared, instance.actor.blueprint, self.head)
-
-    def _loop_is_closing(self, error: BaseException) -> bool:
-        """Whether somebody other than Guild or the handler cancelled the task, as `asyncio.run` does."""
-        life = self.life
-        unasked = isinstance(error, asyncio.CancelledError) and not life.interruption
-        return unasked and bool(life.task and life.task.cancelling())
 
     def _overruled(self, failure: Failure) -> Finished:
         cancelled = self.head["conv"] in self.services.cancelled
@@ -204,6 +225,6 @@ class Run:
         return result
 
     def _end(self) -> None:
+        self.life.over = True
         if self.checkpoints:
             self.checkpoints.close()
-        self.life.over = True

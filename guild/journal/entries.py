@@ -1,9 +1,31 @@
-"""What a journal holds: an entry for each call, and the call's outcome. Part of the storage format."""
+"""What a journal holds: an entry for each call, and the call's outcome. Part of the storage format.
 
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+A journal is a hash. Apart from `origin`, `time`, `next` and `told`, a field is a letter and a number:
+
+    e<slot>  the entry              x<slot>  more about it, which format 1 does not know
+    o<slot>  its outcome            d<slot>  more about that, likewise
+    a<slot>  the responder agreed
+    s<slot>  when the handler got the outcome, and g<slot> when it got the agreement: a `Turn`
+    p0       the answers of `ctx.patched`
+    r<slot>  a state that a resumed handler takes on at this call; z0 is its `ResumePoint`
+
+A worker of format 1 passes over the letters that it does not know, so it can go on with any journal.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import orjson
 
 from guild.core.envelope import StoredQuestion
+
+Fields = dict[str, str | bytes]
+
+_FORMAT_1 = (
+    "slot", "kind", "target", "digest", "root", "lenient", "optional", "failed_in", "timer", "until",
+    "question",
+)  # fmt: skip
+_FORMAT_2 = ("branch", "site", "bound")
 
 
 @dataclass(eq=False, slots=True)
@@ -25,9 +47,35 @@ class Entry:
     timer: str | None = None
     until: int | None = None
     question: StoredQuestion | None = None
+    branch: str = ""
+    """The name of the task that made it."""
+    site: str = ""
+    """Where in the code it was made, if that was after an error."""
+    bound: str = ""
+    """A digest of the arguments that were bound to a step's function."""
+    unknown: dict[str, Any] | None = field(default=None, repr=False)
+    """What a later release has added. It is written back as it was."""
 
     def __str__(self) -> str:
         return f"{self.kind}({self.target})"
+
+    @property
+    def required(self) -> bool:
+        """Whether every later run must make this call too."""
+        return not (self.lenient or self.optional)
+
+    @classmethod
+    def from_fields(cls, entry: bytes, more: bytes | None = None) -> Self:
+        stored = orjson.loads(entry) | (orjson.loads(more) if more else {})
+        known = {name: stored.pop(name) for name in (*_FORMAT_1, *_FORMAT_2) if name in stored}
+        return cls(**known, unknown=stored or None)
+
+    def to_fields(self) -> Fields:
+        fields: Fields = {f"e{self.slot}": _json({name: getattr(self, name) for name in _FORMAT_1})}
+        if self.branch or self.site or self.bound or self.unknown:
+            more = {name: value for name in _FORMAT_2 if (value := getattr(self, name))}
+            fields[f"x{self.slot}"] = _json(more | (self.unknown or {}))
+        return fields
 
 
 class Outcome(NamedTuple):
@@ -36,11 +84,42 @@ class Outcome(NamedTuple):
     at_ms: int
     name: str
     body: bytes
+    details: bytes = b""
 
     @classmethod
-    def from_bytes(cls, stored: bytes) -> Self:
-        at_ms, name, body = stored.split(b" ", 2)
-        return cls(int(at_ms), name.decode(), body)
+    def from_fields(cls, outcome: bytes, details: bytes = b"") -> Self:
+        at_ms, name, body = outcome.split(b" ", 2)
+        return cls(int(at_ms), name.decode(), body, details)
 
-    def to_bytes(self) -> bytes:
-        return b"%d %s %s" % (self.at_ms, self.name.encode(), self.body)
+    def to_fields(self, slot: int) -> Fields:
+        fields: Fields = {f"o{slot}": b"%d %s %s" % (self.at_ms, self.name.encode(), self.body)}
+        if self.details:
+            fields[f"d{slot}"] = self.details
+        return fields
+
+
+class Turn(NamedTuple):
+    """A moment at which the handler was given one result."""
+
+    place: int
+    """Its number among the handler's turns."""
+    next_slot: int
+    """The first slot that was unused by then. The calls in lower slots had been made."""
+
+    @classmethod
+    def from_field(cls, stored: bytes) -> Self:
+        return cls(*map(int, stored.split()[:2]))
+
+    def to_field(self) -> str:
+        return f"{self.place} {self.next_slot}"
+
+
+class ResumePoint(NamedTuple):
+    """The last checkpoint of a handler whose message became a dead letter."""
+
+    slot: int
+    state_digest: str
+
+
+def _json(value: object) -> str:
+    return orjson.dumps(value).decode()

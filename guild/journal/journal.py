@@ -1,48 +1,55 @@
 """The record of a handler that acts before it ends, kept under its message until that is finished.
 
-A journal does no I/O. It is given what Redis holds, and says what is to be written. Invariants:
+A journal does no I/O. It is given the fields that Redis holds, and says which are to be written.
+`entries.py` lists them, `replay.py` matches calls against them, and `turns.py` has the rule of replay.
+
+Invariants:
 - An entry reaches Redis in the same commit as the effect that it stands for, together with the
   state and the sends so far. So a run that finds an entry never repeats its effect.
-- An outcome is written once.
-
-The hash's fields: `origin` (the state that the handler first saw), `time`, `next` (the first unused
-slot), `told`, and per slot `e` (entry), `o` (outcome), `d` (its details), `a` (agreed) and `s` (when it was
-handed back: its place in that order, and the first slot unused by then).
+- A turn reaches Redis no later than anything that the handler did after it.
+- After a mismatch, nothing more is written.
 """
 
 import asyncio
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, Protocol
+import re
+import sys
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Protocol, TypeVar
 
 import orjson
 
-from guild.journal.entries import Entry, Outcome
+from guild.core.errors import ReplayMismatch
+from guild.journal.activity import Activity
+from guild.journal.entries import Entry, Fields, Outcome, ResumePoint, Turn
+from guild.journal.error_trail import ErrorTrail, Failure, call_site
 from guild.journal.replay import Replay
+from guild.journal.turns import Runner, Turns
 
-Fields = dict[str, str | bytes]
+T = TypeVar("T")
+
+_NUMBERED = re.compile(r"([exodasgprz])([0-9]+)")
 
 
-class JournalOwner(Protocol):
+class JournalOwner(Runner, Protocol):
     """What a journal needs from the run that keeps it."""
 
     def now_ms(self) -> int: ...
 
     def check_alive(self) -> None:
-        """Raise `CancelledError` if the handler may not go on."""
-
-    def start_waiting(self, entries: list[Entry]) -> None:
-        """The handler can do nothing until one of these calls has an outcome."""
-
-    def stop_waiting(self) -> None: ...
-
-    async def wait_for_slot(self) -> None:
-        """Return when a handler that has waited may run again."""
+        """Raise if the handler may not go on."""
 
 
 class Journal:
-    def __init__(self, owner: JournalOwner, origin: bytes | None, time_ms: int, next_slot: int = 0) -> None:
+    def __init__(
+        self,
+        owner: JournalOwner,
+        activity: Activity,
+        origin: bytes | None,
+        time_ms: int,
+        next_slot: int = 0,
+        errors: ErrorTrail | None = None,
+    ) -> None:
         self.stored = False
         self.origin = origin
         """The state that the handler first saw."""
@@ -53,184 +60,297 @@ class Journal:
         """How many fields that others wrote it has heard of."""
         self.entries: dict[int, Entry] = {}
         self.outcomes: dict[int, Outcome] = {}
-        self.details: dict[int, bytes] = {}
-        self.handed_back: dict[int, int] = {}
-        """The slots whose outcome some run has been given, each with the first slot unused by then."""
         self.heard: set[str] = set()
-        self.replay = Replay((), {})
-        self.unsaved: dict[str, Any] = {}
+        self.states: dict[int, bytes] = {}
+        """States that a resumed handler takes on, by the slot at which it does."""
+        self.resume_point: ResumePoint | None = None
+        self.errors = errors or ErrorTrail()
         self._owner = owner
-        self._branches: dict[asyncio.Task[Any], None] = {}
-        self._place = self._busy = 0
-        self._waits: dict[int, asyncio.Event] = {}
-        self._raised: list[tuple[BaseException, Entry, int]] = []
-        self._check: asyncio.Handle | None = None
-        self._closed = False
+        self._activity = activity
+        self._recorded: dict[str, Turn] = {}
+        self._place = self._last_place = 0
+        self._patches: dict[str, bool] = {}
+        self._callers: dict[asyncio.Task[Any], None] = {}
+        self._searching: set[int] = set()
+        self._other_fields: Fields = {}
+        """Fields that this run has no more use for, or does not know."""
+        self._unsaved: Fields = {}
+        self._unsaved_entries: dict[int, Entry] = {}
+        self.turns = Turns(owner, activity, Replay({}, {}))
+
+    @property
+    def replay(self) -> Replay:
+        return self.turns.replay
 
     def restore(self, stored: Mapping[str, bytes]) -> None:
+        """Take on what earlier runs recorded, and replay it from here on."""
+        if not stored:
+            return
         fields = dict(stored)
-        if fields:
-            self.stored, self.origin = True, fields.pop("origin")
-            self.time_ms, self.next_slot, self.told = (
-                int(fields.pop(name)) for name in ("time", "next", "told")
-            )
-        turns: list[tuple[int, ...]] = []
-        for field, value in sorted(fields.items(), key=lambda item: int(item[0][1:])):
-            if field[0] == "e":
-                self.entries[int(field[1:])] = Entry(**orjson.loads(value))
-            elif field[0] == "d":
-                self.details[int(field[1:])] = value
-            elif field[0] == "s":
-                turns.append((*map(int, value.split()), int(field[1:])))
-            else:
-                self._take(field, value)
-        self.handed_back = {slot: before for _, before, slot in turns}
-        self._place = max(turns, default=(0,))[0]
-        order = {slot: before for _, before, slot in sorted(turns) if not self.entries[slot].optional}
-        self.replay = Replay(self.entries.values(), order)
-
-    def adopt(self, branch: asyncio.Task[Any]) -> None:
-        """A task of the handler's that has made a call here ends with the run."""
-        if branch not in self._branches:
-            self._branches[branch] = None
-            branch.add_done_callback(self._branches.pop)
+        self.stored, self.origin = True, fields.pop("origin")
+        self.time_ms, self.next_slot, self.told = (int(fields.pop(name)) for name in ("time", "next", "told"))
+        self._started_ms = self.time_ms
+        for field, value in fields.items():
+            if not (match := _NUMBERED.fullmatch(field)):
+                self._other_fields[field] = value
+            elif (letter := match[1]) == "e":
+                self.entries[int(match[2])] = Entry.from_fields(value, fields.get(f"x{match[2]}"))
+            elif letter in "oa":
+                self._take(field, value, fields.get(f"d{match[2]}", b""))
+            elif letter in "sg":
+                self._recorded[field] = Turn.from_field(value)
+            elif letter == "p":
+                self._patches = orjson.loads(value)
+            elif letter == "r":
+                self.states[int(match[2])] = value
+            elif letter == "z" and value:
+                self.resume_point = ResumePoint(*orjson.loads(value))
+        self._recorded = {
+            field: turn for field, turn in self._recorded.items() if int(field[1:]) in self.entries
+        }
+        self._last_place = max((turn.place for turn in self._recorded.values()), default=0)
+        self.turns.replay = Replay(dict(self.entries), dict(self._recorded))
 
     def close(self) -> None:
-        self._closed = True
-        self.replay.close()
-        if self._check:
-            self._check.cancel()
-        for branch in self._branches:
-            branch.cancel()
+        """The tasks that have made a call here end with the run."""
+        self.turns.close()
+        for task in self._callers:
+            task.cancel()
 
-    # Writing
+    # Calls
+
+    def claim(self, call: Entry) -> Entry | None:
+        """The record of this call, if an earlier run made it. A call's slot is -1 until it has one."""
+        task = asyncio.current_task()
+        if task and not call.root:
+            call.branch = self._activity.name_of(task)
+            if not call.lenient and task not in self._callers:
+                self._callers[task] = None
+                task.add_done_callback(self._callers.pop)
+        try:
+            found = self.replay.claim(call, self._activity.branches.values())
+        except ReplayMismatch as mismatch:
+            self._owner.diverged(mismatch)
+            raise asyncio.CancelledError from None  # An `except` must not take the handler elsewhere.
+        if error := sys.exception():
+            slot = found.slot if found and not found.optional else self.next_slot
+            self.errors.handled_at(error, Turn(self._place + 1, slot))
+        if self.errors and not found:
+            call.site = call.site or call_site()
+        return found
+
+    async def until_replayed(self, entry: Entry) -> None:
+        """A call may act on the world only once the handler is where it was."""
+        if not self.replay.done:
+            await self._waiting(entry, self.turns.hold(entry))
 
     def add(self, entry: Entry) -> None:
         """It is saved, as it then is, by the next checkpoint."""
-        self.entries[entry.slot] = self.unsaved[f"e{entry.slot}"] = entry
+        self.entries[entry.slot] = self._unsaved_entries[entry.slot] = entry
+
+    def patched(self, name: str) -> bool:
+        if name not in self._patches:
+            self._patches[name] = not self.replay.is_behind
+            self._unsaved["p0"] = orjson.dumps(self._patches)
+        return self._patches[name]
+
+    def take_on_state(self, slot: int, state: bytes | None) -> None:
+        """Settle the resume point: from this slot on the handler has this state, or else its own."""
+        self.resume_point, self._unsaved["z0"] = None, ""
+        if state:
+            self.states[slot] = self._unsaved[f"r{slot}"] = state
+
+    def use_state(self, slot: int) -> bytes:
+        self._other_fields[f"r{slot}"] = state = self.states.pop(slot)
+        return state
+
+    # Outcomes
 
     def settle(self, entry: Entry, name: str, body: bytes, details: bytes = b"") -> None:
         """Give an entry an outcome that came about in this worker. The next checkpoint saves it."""
-        self.outcomes[entry.slot] = outcome = Outcome(self._owner.now_ms(), name, body)
-        self.unsaved[f"o{entry.slot}"] = outcome.to_bytes()
-        if details:
-            self.details[entry.slot] = self.unsaved[f"d{entry.slot}"] = details
+        outcome = Outcome(self._owner.now_ms(), name, body, details)
+        self._unsaved |= outcome.to_fields(entry.slot)
+        self.resolve(entry, outcome)
 
-    def take_unsaved(self) -> Fields:
-        """The fields that a checkpoint must write."""
-        unsaved, self.unsaved = self.unsaved, {}
-        unsaved["next"] = str(self.next_slot)
-        if not self.stored:
-            self.stored = True
-            unsaved |= {"origin": self.origin or b"", "time": str(self._started_ms), "told": "0"}
-        return {
-            field: orjson.dumps(value).decode() if isinstance(value, Entry) else value
-            for field, value in unsaved.items()
-        }
+    def resolve(self, entry: Entry, outcome: Outcome) -> None:
+        """Give an entry an outcome that Redis has already."""
+        self.outcomes[entry.slot] = outcome
+        self.turns.offer(f"s{entry.slot}", (outcome.at_ms, 0, entry.slot), any_time=self._may_jump(entry))
 
-    def blame(self, error: BaseException, entry: Entry) -> None:
-        """Remember which entry an error came from, in case it escapes the handler."""
-        self._raised.append((error, entry, self.handed_back.get(entry.slot, self.next_slot)))
-
-    def prepare_retry(self, escaped: BaseException, attempt: int) -> tuple[list[str], Fields]:
-        """The fields to drop and to write, so that the next attempt makes the failed calls afresh."""
-        causes = [id(cause) for cause in _causes(escaped)]
-        failed = [(entry, next_slot) for error, entry, next_slot in self._raised if id(error) in causes]
-        since = min((next_slot for _, next_slot in failed), default=self.next_slot)
-        dropped = {entry.slot for entry, _ in failed}
-        later: Fields = {}
-        for slot, entry in self.entries.items():
-            if slot >= since and slot not in dropped and f"e{slot}" not in self.unsaved:
-                entry.optional, entry.failed_in = True, entry.failed_in or attempt
-                later[f"e{slot}"] = orjson.dumps(entry).decode()
-        return [f"{letter}{slot}" for slot in dropped for letter in "eoasd"], later
-
-    # Hearing
+    def _may_jump(self, entry: Entry) -> bool:
+        """A read that new code makes in mid-replay must not wait for the replay, which waits for it."""
+        return entry.lenient and not self.replay.done
 
     def hear(self, field: str, value: bytes) -> None:
         """Take note of a field that somebody else has written."""
         if field not in self.heard:
             self.told += 1
             self._take(field, value)
-            if wait := self._waits.get(int(field[1:])):
-                wait.set()
-            self._reconsider()
+            self.turns.look_again()
 
-    def _take(self, field: str, value: bytes) -> None:
+    def _take(self, field: str, value: bytes, details: bytes = b"") -> None:
+        slot = int(field[1:])
         self.heard.add(field)
-        if field[0] == "o":
-            self.outcomes.setdefault(int(field[1:]), Outcome.from_bytes(value))
+        if field[0] == "a":
+            self.turns.offer(f"g{slot}", (int(value.partition(b" ")[0]), -1, slot))
+        elif slot not in self.outcomes:
+            self.outcomes[slot] = outcome = Outcome.from_fields(value, details)
+            if slot in self._searching:
+                self.turns.nudge(f"s{slot}")
+            else:
+                self.turns.offer(f"s{slot}", (outcome.at_ms, 0, slot))
 
-    # Waiting
+    def reopen(self, entry: Entry) -> None:
+        """Forget an entry's outcome, so that it can get another. The caller drops its field in Redis."""
+        del self.outcomes[entry.slot]
+        self.heard.discard(f"o{entry.slot}")
+        self.turns.withdraw(f"s{entry.slot}")
+
+    def has_had_turn(self, entry: Entry) -> bool:
+        return f"s{entry.slot}" in self._recorded
+
+    # Turns
 
     async def outcome(self, entry: Entry, on_agree: Callable[[], object] | None = None) -> Outcome:
-        """Wait for an entry's outcome, and hand it to the handler in its turn."""
-        slot = entry.slot
-        try:
-            while True:
-                if on_agree and f"a{slot}" in self.heard:
-                    called, on_agree = on_agree(), None
-                    if inspect.isawaitable(called):
-                        await called
-                elif slot in self.outcomes:
-                    break
-                else:
-                    await self.wait(entry, asyncio.Event())
-        except BaseException:
-            self.replay.pass_turn(slot)
-            raise
-        await self.replay.take_turn(slot)
-        self._owner.check_alive()
-        if slot not in self.handed_back:
-            self.handed_back[slot] = self.next_slot
-            self._place += 1
-            self.unsaved[f"s{slot}"] = f"{self._place} {self.next_slot}"
-        outcome = self.outcomes[slot]
+        """Wait for an entry's outcome, and give it to the handler in its turn."""
+        ended, agreed = f"s{entry.slot}", f"g{entry.slot}"
+        if on_agree:
+            await self._waiting(entry, self.turns.wait(entry, agreed, ended))
+            if (given := self.turns.given) == agreed:
+                self._record(agreed)
+            # Format 1 has no turn for an agreement, which then comes just before the outcome.
+            if f"a{entry.slot}" in self.heard and inspect.isawaitable(called := on_agree()):
+                await called
+            if given == ended:
+                return self.take_turn(entry)
+        await self._waiting(entry, self.turns.wait(entry, ended))
+        return self.take_turn(entry)
+
+    async def offer_and_wait(self, entry: Entry, rank: tuple[int, int] | None) -> bool:
+        """For a call that looks for its own result. With a rank, it has found one, and waits for its turn.
+
+        Returns False if the call should look again. After True, it may use the turn with `take_turn`.
+        """
+        field = f"s{entry.slot}"
+        self._searching.add(entry.slot)
+        self.turns.withdraw(field)
+        if rank:
+            self.turns.offer(field, (*rank, entry.slot))
+        return await self._waiting(entry, self.turns.wait(entry, field))
+
+    def take_turn(self, entry: Entry) -> Outcome:
+        self._record(f"s{entry.slot}")
+        outcome = self.outcomes[entry.slot]
         if not entry.lenient:
             self.time_ms = max(self.time_ms, outcome.at_ms)
         return outcome
 
-    async def wait(self, entry: Entry, news: asyncio.Event) -> None:
-        """Hold no slot until `news` is set, which anything heard of the entry does."""
-        self._waits[entry.slot] = news
-        self._reconsider()
+    async def _waiting(self, entry: Entry, wait: Awaitable[T]) -> T:
         try:
-            await news.wait()
-            await self._owner.wait_for_slot()
-        finally:
-            del self._waits[entry.slot]
-            self._stop_waiting()
+            result = await wait
+        except asyncio.CancelledError:
+            self.replay.cancelled[entry.slot] = self._place
+            raise
+        self._owner.check_alive()
+        return result
 
-    @contextmanager
-    def busy(self) -> Iterator[None]:
-        """While one branch is in here, the handler does not count as waiting, whatever the others do."""
-        self._busy += 1
-        self._stop_waiting()
-        try:
-            yield
-        finally:
-            self._busy -= 1
-            self._reconsider()
+    def _record(self, field: str) -> None:
+        self.turns.withdraw(field)
+        recorded = self._recorded.get(field)
+        if recorded and recorded.place > self._place:
+            self._place = recorded.place
+        elif self.replay.done:
+            self._place = self._last_place = self._last_place + 1
+            self._recorded[field] = turn = Turn(self._place, self.next_slot)
+            self._unsaved[field] = turn.to_field()
 
-    def _stop_waiting(self) -> None:
-        if not self._closed:
-            self._owner.stop_waiting()
-            self._reconsider()
+    def blame(self, error: BaseException, entry: Entry) -> None:
+        """Remember which entry an error came from, in case it escapes the handler."""
+        turn = self._recorded.get(f"s{entry.slot}") or Turn(self._place + 1, self.next_slot)
+        self.errors.raised_by(error, entry.slot, turn)
 
-    def _reconsider(self) -> None:
-        """Once the handler's branches have got as far as they can, see whether all they do is wait."""
-        if self._check is None and self._waits and not self._closed:
-            self._check = asyncio.get_running_loop().call_soon(self._start_waiting)
+    # Writing
 
-    def _start_waiting(self) -> None:
-        self._check = None
-        if self._waits and not self._busy and not any(news.is_set() for news in self._waits.values()):
-            self._owner.start_waiting([self.entries[slot] for slot in list(self._waits)[:10]])
+    def take_unsaved_results(self) -> Fields:
+        """What can be written with no state and no sends: the outcomes and turns of the saved entries."""
+        if not self.stored:
+            return {}
+        ready = [f for f in self._unsaved if f[0] == "p" or (f[0] in "odsg" and self._is_saved(int(f[1:])))]
+        return {field: self._unsaved.pop(field) for field in ready}
 
+    def take_unsaved(self) -> Fields:
+        """The fields that a checkpoint must write."""
+        fields, self._unsaved = self._unsaved, {}
+        for entry in self._unsaved_entries.values():
+            fields |= entry.to_fields()
+        self._unsaved_entries.clear()
+        fields["next"] = str(self.next_slot)
+        if not self.stored:
+            self.stored = True
+            fields |= {"origin": self.origin or b"", "time": str(self._started_ms), "told": "0"}
+        return fields
 
-def _causes(error: BaseException, depth: int = 20) -> Iterator[BaseException]:
-    yield error
-    behind = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-    for cause in (*behind, error.__cause__ or error.__context__):
-        if cause is not None and depth:
-            yield from _causes(cause, depth - 1)
+    def prepare_retry(self, escaped: BaseException, attempt: int) -> tuple[list[str], Fields]:
+        """The fields to drop and to write, so that the next attempt makes the failed calls afresh.
+
+        What the handler did on the error's path stands, but the next attempt need not do it.
+        """
+        changed: Fields = {"p0": self._unsaved["p0"]} if self.stored and "p0" in self._unsaved else {}
+        failure = self.errors.trace(escaped)
+        if failure.turn is None or not self.replay.caught_up:
+            return [], changed
+        for entry in self._mark_optional(failure, attempt):
+            changed |= entry.to_fields()
+        late = [field for field, turn in self._recorded.items() if turn.place >= failure.turn.place]
+        return [*late, *(f"{letter}{slot}" for slot in failure.slots for letter in "exodasg")], changed
+
+    def _mark_optional(self, failure: Failure, attempt: int) -> list[Entry]:
+        since = failure.turn.next_slot if failure.turn else self.next_slot
+        later = [
+            entry
+            for entry in self._saved_entries()
+            if entry.slot >= since and entry.slot not in failure.slots
+        ]
+        for entry in later:
+            entry.optional, entry.failed_in = True, entry.failed_in or attempt
+        return later
+
+    def _saved_entries(self) -> list[Entry]:
+        return [entry for slot, entry in self.entries.items() if self._is_saved(slot)]
+
+    def _is_saved(self, slot: int) -> bool:
+        return slot in self.entries and slot not in self._unsaved_entries
+
+    def for_dead_letter(self, escaped: BaseException, attempt: int, state_digest: str) -> Fields:
+        """The whole journal, as a run that resumes the dead letter needs it.
+
+        The calls that were still open are left out, as the failed ones are, since their timers end now.
+        """
+        failure = self.errors.trace(escaped)
+        self._mark_optional(failure, attempt)
+        failed_at = failure.turn.place if failure.turn else self._place + 1
+        fields = self._other_fields | {f"r{slot}": state for slot, state in self.states.items()}
+        kept: set[int] = set()
+        for entry in (saved := self._saved_entries()):
+            outcome = self.outcomes.get(entry.slot)
+            is_open = (
+                entry.timer and not outcome and self.replay.cancelled.get(entry.slot, failed_at) >= failed_at
+            )
+            if not (is_open or entry.slot in failure.slots):
+                kept.add(entry.slot)
+                fields |= entry.to_fields() | (outcome.to_fields(entry.slot) if outcome else {})
+                if f"a{entry.slot}" in self.heard:
+                    fields[f"a{entry.slot}"] = "0 "
+        for field, turn in self._recorded.items():
+            if turn.place < failed_at and int(field[1:]) in kept:
+                fields[field] = turn.to_field()
+        last = max((entry.slot for entry in saved if entry.required), default=-1)
+        point = self.resume_point or ResumePoint(last if last in kept else self.next_slot, state_digest)
+        return fields | {
+            "origin": self.origin or b"",
+            "time": str(self._started_ms),
+            "next": str(self.next_slot),
+            "told": "0",
+            "p0": orjson.dumps(self._patches),
+            "z0": orjson.dumps(tuple(point)),
+        }

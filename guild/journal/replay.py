@@ -1,83 +1,48 @@
-"""What earlier runs of a handler did, and the matching of this run's calls against it.
+"""What earlier runs of a handler did, and the matching of this run's calls against it. No I/O, no waiting.
 
-A call is matched by its kind, its target and a digest of what it asks, never by position alone, so
-branches of one handler may get there in any order. Results are handed back in the order in which
-the first run got them, so that the branches interleave as they did then.
+A call is matched by its kind, its target and a digest of what it asks, never by its position alone. The
+replay is *done* once this run has made every required call, and has had every recorded turn.
 """
 
-import asyncio
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
 
 from guild.core.errors import ReplayMismatch
-from guild.journal.entries import Entry
+from guild.journal.entries import Entry, Turn
+from guild.journal.error_trail import call_site, same_site
 
-STALL = 2.0
-"""Seconds to wait for another branch to reach its recorded call, before going on without it."""
-
-# Turns of the event loop. A result needs about two for each task that it passes through.
-_SETTLING_TURNS, _CANCELLING_TURNS = 6, 40
+_ADVICE = (
+    "A handler must make the same calls on every run: take times and ids from ctx.now() and ctx.uuid(), "
+    "put anything else that can vary in a ctx.step(), and put a change of its code behind ctx.patched()."
+)
 
 
 class Replay:
-    def __init__(self, entries: Iterable[Entry], order: Mapping[int, int]) -> None:
-        """`order` has the slots as they were handed back, each with the first slot unused by then."""
+    def __init__(self, entries: Mapping[int, Entry], turns: Mapping[str, Turn]) -> None:
+        """`turns` is by the field that holds each, such as `s3`."""
+        self._entries = entries
         self._unclaimed: dict[tuple[str, str], list[Entry]] = {}
-        self._required: dict[int, Entry] = {}
-        self._skippable: list[Entry] = []
-        for entry in entries:
-            self._unclaimed.setdefault((entry.kind, entry.target), []).append(entry)
-            if not (entry.lenient or entry.optional):
-                self._required[entry.slot] = entry
-            elif entry.root and not entry.optional:
-                self._skippable.append(entry)
-        self._skippable.reverse()
+        self._required = {slot for slot, entry in entries.items() if entry.required}
+        # Each of these queues is in the order of the calls, and sheds its claimed entries lazily.
+        self._in_order = deque(sorted(self._required))
+        self._root_calls = deque(slot for slot in self._in_order if entries[slot].root)
+        self._root_sends: deque[Entry] = deque()
+        self._claimed: set[int] = set()
         self._reached = -1
-        self._order = dict(order)
-        self._forked = any(not entry.root for entry in self._left())
-        self._last_before = 0.0
-        self._sleepers: list[tuple[Callable[[], bool], asyncio.Future[None]]] = []
-        self._stall: asyncio.TimerHandle | None = None
+        for _, entry in sorted(entries.items()):
+            self._unclaimed.setdefault((entry.kind, entry.target), []).append(entry)
+            if entry.lenient and entry.root and not entry.optional:
+                self._root_sends.append(entry)
+        self.order = deque(sorted(turns, key=turns.__getitem__))
+        """The recorded turns that this run has yet to have."""
+        self._turns = turns
+        self.cancelled: dict[int, int] = {}
+        """The calls that this run has cancelled, each with the place of the turn in which it did."""
 
-    async def claim(self, call: Entry) -> Entry | None:
-        """The record of this call, or None if it is new. Raises `ReplayMismatch` if it replaces one."""
-        if not self._unclaimed:
-            return None
-        found = next((entry for entry in self._alike(call) if entry.digest == call.digest), None)
-        if found is None and call.lenient:
-            if any(not entry.root for entry in self._rivals(call)):
-                await self._until(lambda: not self._rivals(call))
-            found = next(iter(self._rivals(call)), None)
-        elif found is None:
-            await self._check_new(call)
-        if found:
-            self._take(found)
-        return found
-
-    async def take_turn(self, slot: int) -> None:
-        """Wait until this run has asked, and been given, all that the first had by this result."""
-        before = self._order.get(slot, math.inf)
-
-        def due() -> bool:
-            return next(iter(self._order), slot) == slot and next(iter(self._required), math.inf) >= before
-
-        try:
-            if self._forked and not await self._until(due):
-                self._forked = False
-            if self._forked and self._order and before != self._last_before:
-                # Whoever awaits the branch that went before gets to its next call first.
-                self._last_before = before
-                for _ in range(_SETTLING_TURNS):
-                    await asyncio.sleep(0)
-        finally:
-            self.pass_turn(slot)
-
-    async def catch_up(self, slot: int) -> None:
-        """Before a call that had no result is taken up again, give the handler time to cancel it."""
-        if self._forked:
-            await self.take_turn(slot)
-            for _ in range(_CANCELLING_TURNS):
-                await asyncio.sleep(0)
+    @property
+    def done(self) -> bool:
+        return not (self._required or self.order)
 
     @property
     def caught_up(self) -> bool:
@@ -89,80 +54,112 @@ class Replay:
         """Whether a failed run made checkpoints beyond this point, after an error."""
         return any(each.optional and not each.lenient and each.slot > self._reached for each in self._left())
 
-    def pass_turn(self, slot: int) -> None:
-        self._order.pop(slot, None)
-        self._progress()
+    @property
+    def is_behind(self) -> bool:
+        """Whether an earlier run got further than this one is now."""
+        return not self.done or any(send.slot not in self._claimed for send in self._root_sends)
 
-    def close(self) -> None:
-        if self._stall:
-            self._stall.cancel()
+    def is_awaited(self, slot: int) -> bool:
+        """Whether this run has made the call, needs its result, and has not cancelled it."""
+        return slot in self._claimed and slot not in self.cancelled and not self._entries[slot].lenient
 
-    def _alike(self, call: Entry) -> list[Entry]:
-        return self._unclaimed.get((call.kind, call.target), [])
+    def calls_are_made(self, field: str) -> bool:
+        """Whether this run has made all the calls that the first had made before this turn."""
+        return self._first(self._in_order) >= self._turns[field].next_slot
 
-    def _rivals(self, call: Entry) -> list[Entry]:
-        return [entry for entry in self._alike(call) if not entry.optional and entry.root == call.root]
+    # Matching
 
-    async def _check_new(self, call: Entry) -> None:
-        own = (entry for entry in self._required.values() if entry.root and call.root)
-        if (replaced := next(own, None)) is None:
-            await self._until(lambda: self.caught_up)
-            replaced = next(iter(self._rivals(call)), None)
-        if replaced:
-            same = (replaced.kind, replaced.target) == (call.kind, call.target)
-            raise ReplayMismatch(
-                f"The handler ran again after a restart or a failure, and called {call} "
-                + (
-                    "with other content than the first time. "
-                    if same
-                    else f"where it had called {replaced}. "
-                )
-                + "A handler must make the same calls on every run: take times and ids from ctx.now() and "
-                "ctx.uuid(), and put anything else that can vary in a ctx.step(). To change a handler that "
-                "has waiting messages, add a new message type and keep the old handler until they finish."
-            )
+    def claim(self, call: Entry, live_branches: Collection[str] = ()) -> Entry | None:
+        """The record of this call, or None if there is none.
+
+        Raises `ReplayMismatch` if the handler's own task departs from its recorded calls. Whether another
+        task has is known only when the replay can go no further.
+        """
+        if not self._unclaimed:
+            return None
+        found = self._same_call(call) or (
+            self._same_but_for_content(call, live_branches) if call.lenient else None
+        )
+        if call.root and not call.lenient and not (found and found.optional):
+            due = self._first(self._root_calls)
+            if due < (found.slot if found else math.inf):
+                raise self.mismatch(call, self._entries[int(due)])
+        if found:
+            self._take(found)
+        return found
+
+    def _same_call(self, call: Entry) -> Entry | None:
+        """Of several that are alike, the one that this very task made comes first."""
+        first = None
+        for entry in self._alike(call):
+            if entry.digest != call.digest or (entry.bound and entry.bound != call.bound):
+                continue
+            if entry.optional and entry.site and entry.kind != "step":
+                call.site = call.site or call_site()
+                if not same_site(entry.site, call.site):
+                    continue
+            if entry.root == call.root and entry.branch in (call.branch, ""):
+                return entry
+            first = first or entry
+        return first
+
+    def _same_but_for_content(self, call: Entry, live_branches: Collection[str]) -> Entry | None:
+        """A send counts as made if the same task made one like it between the same checkpoints."""
+        bound = self._first(self._root_calls) if call.root else math.inf
+        rivals = [e for e in self._alike(call) if not e.optional and e.root == call.root and e.slot < bound]
+        own = (entry for entry in rivals if entry.branch == call.branch)
+        ownerless = (entry for entry in rivals if entry.branch not in live_branches)
+        return next(own, None) or next(ownerless, None)
 
     def _take(self, entry: Entry) -> None:
         self._forget(entry)
-        self._required.pop(entry.slot, None)
+        self._required.discard(entry.slot)
         self._reached = max(self._reached, entry.slot)
         if entry.root and not entry.lenient:
             self._skip_sends_before(entry)
-        self._progress()
 
     def _skip_sends_before(self, entry: Entry) -> None:
         """A send that this run has passed without making must not be mistaken for a later one."""
-        while self._skippable and self._skippable[-1].slot < entry.slot:
-            self._forget(self._skippable.pop())
+        while self._root_sends and self._root_sends[0].slot < entry.slot:
+            self._forget(self._root_sends.popleft())
         if entry.optional:
             # Only those of the same clean-up. Another failed run's has lower slots, and may yet come again.
             for each in [each for each in self._left() if each.slot < entry.slot]:
                 if each.lenient and each.root and each.failed_in == entry.failed_in:
                     self._forget(each)
 
-    def _left(self) -> Iterator[Entry]:
-        return (entry for alike in self._unclaimed.values() for entry in alike)
-
     def _forget(self, entry: Entry) -> None:
-        if entry in (alike := self._alike(entry)):
-            alike.remove(entry)
+        if entry.slot not in self._claimed:
+            self._claimed.add(entry.slot)
+            (alike := self._alike(entry)).remove(entry)
             if not alike:
                 del self._unclaimed[entry.kind, entry.target]
 
-    async def _until(self, condition: Callable[[], bool]) -> bool:
-        """Wait for the other branches to make it true, for as long as they keep getting somewhere."""
-        if not condition():
-            self._sleepers.append((condition, woken := asyncio.get_running_loop().create_future()))
-            self._stall = self._stall or asyncio.get_running_loop().call_later(STALL, self._progress, True)
-            await woken
-        return condition()
+    def _alike(self, call: Entry) -> list[Entry]:
+        return self._unclaimed.get((call.kind, call.target), [])
 
-    def _progress(self, stalled: bool = False) -> None:
-        self.close()
-        for condition, woken in self._sleepers:
-            if not woken.done() and (stalled or condition()):
-                woken.set_result(None)
-        self._sleepers = [sleeper for sleeper in self._sleepers if not sleeper[1].done()]
-        self._stall = (
-            asyncio.get_running_loop().call_later(STALL, self._progress, True) if self._sleepers else None
-        )
+    def _left(self) -> Iterator[Entry]:
+        return (entry for alike in self._unclaimed.values() for entry in alike)
+
+    def _first(self, slots: deque[int]) -> float:
+        while slots and slots[0] not in self._required:
+            slots.popleft()
+        return slots[0] if slots else math.inf
+
+    # Mismatches
+
+    def missed_by(self, call: Entry) -> Entry | None:
+        """A recorded call that the task of this new call should have made first."""
+        missed = (self._entries[slot] for slot in self._in_order if slot in self._required)
+        return next((entry for entry in missed if entry.branch and entry.branch == call.branch), None)
+
+    def mismatch(self, call: Entry | str, recorded: Entry | None = None) -> ReplayMismatch:
+        """The error for a run that made this call, or did what the text says, in place of a recorded call."""
+        if recorded is None:
+            slot = int(self._first(self._in_order)) if self._required else int(self.order[0][1:])
+            recorded = self._entries[slot]
+        if isinstance(call, Entry) and (call.kind, call.target) == (recorded.kind, recorded.target):
+            what = f"called {call} with other content than the first time"
+        else:
+            what = f"{f'called {call}' if isinstance(call, Entry) else call} where it had called {recorded}"
+        return ReplayMismatch(f"The handler ran again, and {what}. {_ADVICE}")

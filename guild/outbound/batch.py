@@ -12,7 +12,7 @@ from typing import Any
 from guild.core.codec import plain_json
 from guild.core.directory import Directory, subscribers
 from guild.core.durations import milliseconds
-from guild.core.envelope import FORMAT, Head, Reply, StoredQuestion
+from guild.core.envelope import BASE_FORMAT, Head, Reply, StoredQuestion
 from guild.core.ids import AgentId, derive_id, partition_of
 from guild.core.outcomes import FAILURE, FailureKind
 from guild.core.settings import Settings
@@ -162,11 +162,21 @@ class Batch(Effects):
         return guard
 
     def add_dead_letter(
-        self, agent: str, key: Value, head: Value, body: bytes, *, reason: str, error: str, attempts: int = 0
+        self,
+        agent: str,
+        key: Value,
+        head: Value,
+        body: bytes,
+        *,
+        reason: str,
+        error: str,
+        attempts: int = 0,
+        journal: bytes = b"",
     ) -> None:
         """Make a dead letter."""
         why = ("reason", reason, "error", error, "attempts", str(attempts))
-        self.add_entry(self.keys.dead, "agent", agent, "key", key, *why, "head", head, "body", body)
+        kept: tuple[Value, ...] = ("journal", journal) if journal else ()
+        self.add_entry(self.keys.dead, "agent", agent, "key", key, *why, "head", head, *kept, "body", body)
 
     def cancel_conversation(self, conversation_id: str) -> None:
         self.cancel(conversation_id, milliseconds(self.settings.cancel_ttl))
@@ -189,7 +199,7 @@ class Batch(Effects):
 
 def new_head(message_id: str, name: str, user: str | None = None) -> Head:
     """Make the head of a conversation's first message. The conversation takes that message's id."""
-    head: Head = {"v": FORMAT, "id": message_id, "type": name, "conv": message_id}
+    head: Head = {"v": BASE_FORMAT, "id": message_id, "type": name, "conv": message_id}
     if user:
         head["user"] = user
     return head

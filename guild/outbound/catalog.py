@@ -18,7 +18,7 @@ from guild.core.settings import Settings
 from guild.streams.broker import Broker
 
 
-class About(BaseModel):
+class About(BaseModel, extra="allow"):
     """What Redis holds of a guild besides its agents. Part of the storage format."""
 
     name: str = ""

@@ -7,7 +7,7 @@ import math
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from guild.core.envelope import FORMAT
+from guild.core.envelope import BASE_FORMAT, FORMAT
 from guild.core.errors import BrokerError
 from guild.core.settings import MIB
 from guild.streams.connect.connector import Connector
@@ -133,7 +133,7 @@ class Broker:
     ) -> str:
         keys = (self.keys.meta, self.keys.directory, self.keys.signals, *must_be_empty)
         changes = [part for change in agents.items() for part in change]
-        return _text(await self._run("declare", keys, version, new_version, FORMAT, about, *changes))
+        return _text(await self._run("declare", keys, version, new_version, BASE_FORMAT, about, *changes))
 
     async def delete_guild(self) -> None:
         """Remove every key of the guild. It scans the whole server, so it is meant for tests."""

@@ -165,6 +165,10 @@ class Effects:
     def cancel(self, conversation_id: str, ttl_ms: int) -> None:
         self._add("cancel", self.keys.delayed(conversation_id), conversation_id, str(ttl_ms))
 
+    def note_epochs(self, field: str, first: int, last: int) -> None:
+        """Record that workers of format 2 or later have held a lease from one epoch to another."""
+        self.put(self.keys.meta, f"epochs:{field}", f"{first} {last}")
+
     def release(self, field: str, lease: str) -> None:
         self.put(self.keys.leases, field, lease.partition(" ")[0])
         self._add("roster_changed", None)

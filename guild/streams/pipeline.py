@@ -1,6 +1,7 @@
 """Lets any number of callers share one link."""
 
 import asyncio
+from contextvars import Context
 from typing import Any
 
 from guild.core.errors import BrokerError
@@ -28,7 +29,8 @@ class Pipeline:
         future = asyncio.get_running_loop().create_future()
         self._queue.append((command, future))
         if self._task is None:
-            self._task = asyncio.create_task(self._run(), name="guild-pipeline")
+            # It serves every caller, so it must not count as a task of the handler that happened to start it.
+            self._task = asyncio.create_task(self._run(), name="guild-pipeline", context=Context())
         return future
 
     async def close(self) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from guild.client.connection import Connection
 from guild.handling.mailbox import Delivery
+from guild.handling.run import Run
 from guild.worker.tenure import Tenure
 
 
@@ -47,7 +48,7 @@ def _held_up(tenure: Tenure) -> set[_HeldUp] | None:
     for agent in tenure.agents.values():
         for instance in agent.scheduler.blocked:
             first = instance.mailbox[0] if instance.mailbox else None
-            if not isinstance(first, Delivery) or any(arrival.is_set() for arrival in instance.arrivals):
+            if not isinstance(first, Delivery) or (instance.run and not _is_at_rest(instance.run)):
                 return None
             name, count = (instance.address, first.entry_id), len(instance.mailbox)
             if instance.retrying and first.progress:
@@ -55,3 +56,7 @@ def _held_up(tenure: Tenure) -> set[_HeldUp] | None:
             else:
                 found.add(_HeldUp(name, count - 1, math.inf))  # Redis leaves out the one that waits.
     return found
+
+
+def _is_at_rest(run: Run) -> bool:
+    return not run.life.interruption and bool(run.checkpoints and run.checkpoints.journal.turns.at_rest)

@@ -34,6 +34,9 @@ class CheckingObserver(Observer):
         assert isinstance(batch, RecordingBatch)
         self.sent += batch.applied(failed_guards)
 
+    def parked(self, run: Run, mismatch: BaseException) -> None:
+        self._failure.fail(mismatch)
+
     async def watch(self, run: Run, handler: Awaitable[Any]) -> Any:
         __tracebackhide__ = True
         try:
@@ -42,6 +45,8 @@ class CheckingObserver(Observer):
             if run.life.interruption == "timeout":
                 late = HandlerTimeout("The handler ran out of time here.")
                 self._judge(run, late.with_traceback(error.__traceback__))
+            elif mismatch := run.life.mismatch:
+                self._fail(run, mismatch.with_traceback(error.__traceback__))
             raise
         except BaseException as error:  # pytest.fail() in a fake is not an Exception.
             self._judge(run, error)

@@ -40,8 +40,8 @@ async def _ending(run: Run, result: object) -> list[str]:
     """What the run's final commit would hold, a line for each thing."""
     if isinstance(result, Refused):
         return [f"refused: {result}"]
-    lines = [f"{kind} {target}: {body.decode()}" for _, kind, target, body, _ in run.outbox.sends]
-    if not all(root for *_, root in run.outbox.sends):
+    lines = [f"{kind} {target}: {body.decode()}" for _, kind, target, body, *_ in run.outbox.sends]
+    if not all(send.root for send in run.outbox.sends):
         lines.sort()  # Branches may get there in any order.
     if "reply" in run.head and not run.outbox.handed_on:
         name, body = encode(result, run.services.settings, answer=True)
@@ -53,17 +53,10 @@ async def _ending(run: Run, result: object) -> list[str]:
 
 
 async def _crash(run: Run) -> None:
-    effects = reset_pieces(run.outbox)
-    if checkpoints := run.checkpoints:
+    if run.checkpoints:
         # Which branch won a race is not the handler's doing, so the second run gets the same winner.
-        unsaved = checkpoints.journal.unsaved
-        results = {
-            field: value
-            for field, value in unsaved.items()
-            if field[0] in "os" and f"e{field[1:]}" not in unsaved
-        }
-        effects.append(checkpoints.write(results))
-    run.instance.queue(run.delivery, effects)
+        run.checkpoints.save()
+    run.instance.changes.queue(run.delivery, reset_pieces(run.outbox))
     await run.instance.actor.close(run.services.log)  # A crash loses the object, and all but its state.
     run.life.interrupt("abandoned")
     await asyncio.sleep(0)

@@ -202,5 +202,5 @@ def _fence(inbox: Inbox, entry_ids: list[bytes]) -> Fence:
 
 def save_progress(inbox: Inbox, delivery: Delivery) -> Effect:
     """Writes a message's attempts, crashes and journal id, as they are now."""
-    key, entry_id, record = inbox.progress_key, delivery.entry_id, orjson.dumps(delivery.track()).decode()
+    key, entry_id, record = inbox.progress_key, delivery.entry_id, delivery.track().to_json()
     return lambda batch: batch.put(key, entry_id, record)

@@ -1,17 +1,18 @@
 """One agent in one worker: the partitions that it holds, and what their instances share."""
 
-from collections.abc import Iterator
-
 from guild.streams.follower import Follower
 from guild.streams.keys import Keys
 from guild.worker.inbox import Inbox
-from guild.worker.instance import Collaborators, Instance
+from guild.worker.instance import Collaborators
 from guild.worker.partition import Partition
 from guild.worker.poison import SUSPECTS
+from guild.worker.tasks import TaskScope
 
 
 class HostedAgent:
-    def __init__(self, shared: Collaborators, partition_count: int, keys: Keys, follower: Follower) -> None:
+    def __init__(
+        self, shared: Collaborators, partition_count: int, keys: Keys, follower: Follower, tasks: TaskScope
+    ) -> None:
         self.id = shared.hosting.spec.id
         self.hosting = shared.hosting
         self.scheduler = shared.scheduler
@@ -20,17 +21,15 @@ class HostedAgent:
         self.partitions: dict[int, Partition] = {}
         self._shared = shared
         self._keys = keys
+        self._tasks = tasks
         self._follower = follower
-
-    def instances(self) -> Iterator[Instance]:
-        return (each for partition in self.partitions.values() for each in partition.instances.values())
 
     def add_partition(self, number: int, lease: str, *, abandoned: bool) -> Partition:
         """It is `abandoned` if its last owner went without releasing it."""
         inbox = Inbox(self._keys, self.id, number, lease, self._shared.services)
         inbox.suspects = SUSPECTS if abandoned else 0
         self.read_ahead.inboxes.append(inbox)
-        self.partitions[number] = Partition(inbox, self._shared, self._follower)
+        self.partitions[number] = Partition(inbox, self._shared, self._follower, self._tasks.spawn)
         return self.partitions[number]
 
     def remove_partition(self, partition: Partition) -> None:

@@ -1,7 +1,7 @@
 """One instance in a worker. It gives its messages to one `Run` at a time, and acts on each run's result.
 
-It has a task only while it works, or waits in its journal. The task takes a few messages in a row.
-`scheduler.py` says where an instance can be in between.
+It has a task only while it works, or while its handler waits in memory. `scheduler.py` says where an
+instance can be in between, and `sleepers.py` what is left of a waiting handler that has left memory.
 """
 
 import asyncio
@@ -14,18 +14,20 @@ from typing import Any
 from guild.core.outcomes import CANCELLED, Failure
 from guild.handling import failures
 from guild.handling.actor import Actor
-from guild.handling.dispatch import bookkeeping
 from guild.handling.interfaces import Services
 from guild.handling.mailbox import Delivery, Mailbox
-from guild.handling.results import FORGOTTEN, Finished, NeedsNewerCode, Result, Retry
+from guild.handling.results import Finished, NeedsNewerCode, Parked, Result, Retry
 from guild.handling.run import Run, Watch
-from guild.outbound.batch import Effect
+from guild.journal import activity
 from guild.outbound.declarations import Hosting
-from guild.worker.committer import Change, Committer, save_progress
+from guild.worker.changes import Changes
+from guild.worker.committer import Committer
+from guild.worker.contests import Contests
 from guild.worker.inbox import Inbox
-from guild.worker.poison import CrashMark, is_suspect
+from guild.worker.poison import CrashMark, PoisonDetector
 from guild.worker.read_ahead import ReadAhead
-from guild.worker.scheduler import Scheduler
+from guild.worker.scheduler import LoadedWaiters, Scheduler
+from guild.worker.search import MailboxSearch
 
 _BURST_MESSAGES, _BURST_SECONDS = 32, 0.002
 
@@ -39,43 +41,46 @@ class Collaborators:
     scheduler: "Scheduler[Instance]"
     read_ahead: ReadAhead
     committer: Committer
+    poison: PoisonDetector
+    waiters: LoadedWaiters
     watch: Watch | None
-    suspect_alone: asyncio.Lock
+    on_parked: Callable[[Run, BaseException], None] | None
     context: contextvars.Context
     """The context variables that each handler starts with."""
 
 
 class Instance:
     __slots__ = (
-        "_committer", "_crash_mark", "_holders", "_loaded", "_pause", "_scheduler", "_services", "_shared",
-        "_slot", "active", "actor", "address", "agent_id", "arrivals", "inbox", "key", "mailbox", "run",
-        "task", "uncommitted",
+        "_contests", "_crash_mark", "_loaded", "_pause", "_scheduler", "_search", "_services", "_shared",
+        "active", "actor", "address", "agent_id", "changes", "inbox", "key", "mailbox", "run", "takes",
+        "task",
     )  # fmt: skip
 
     def __init__(self, key: str, inbox: Inbox, shared: Collaborators, loaded: dict[str, "Instance"]) -> None:
         """`loaded` has the partition's instances by key. This one takes itself out when it is evicted."""
+        services = shared.services
         self.key = key
-        self.agent_id = shared.hosting.spec.id
-        self.address = f"{self.agent_id}/{key}"
+        self.agent_id = inbox.agent_id
+        self.address = f"{inbox.agent_id}/{key}"
         self.inbox = inbox
         self.mailbox = Mailbox()
-        self.actor = Actor(shared.hosting, key, shared.services.settings)
+        self.actor = Actor(shared.hosting, key, services.settings)
+        self.changes = Changes(key, self.mailbox, self.actor, inbox, shared.committer, services.clock)
+        self.changes.owner = self
         self.active = True
         """Whether something is already due to move it on, so that a new message need not."""
-        self.uncommitted = 0
+        self.takes: Sequence[str] = ()
+        """The types of message that its sleeping handler waits for."""
         self.task: asyncio.Task[None] | None = None
         self.run: Run | None = None
-        self.arrivals: list[asyncio.Event] = []
         self._shared = shared
-        self._services = shared.services
+        self._services = services
         self._scheduler = shared.scheduler
-        self._committer = shared.committer
         self._loaded = loaded
         self._crash_mark: CrashMark | None = None
         self._pause: asyncio.TimerHandle | None = None
-        self._slot: asyncio.Future[None] | None = None
-        self._holders: dict[str, Delivery] = {}
-        """The request that each handler with a `busy=` policy is working on."""
+        self._search: MailboxSearch | None = None
+        self._contests: Contests | None = None
 
     # Messages in
 
@@ -87,249 +92,204 @@ class Instance:
     def accept(self, delivery: Delivery, *, spill: bool) -> bool:
         """Returns whether the message was kept in memory."""
         mailbox, head = self.mailbox, delivery.head
-        contest = self._contest(delivery) if self.actor.blueprint.competes and "reply" in head else None
+        handler = None
+        if self.actor.blueprint.competes and "reply" in head:
+            handler = Run(delivery, self, self._services, None).handler_if_valid()
+            handler = handler if handler and handler.mark.busy != "queue" else None
         cancelled = head["conv"] in self._services.cancelled
-        if spill and mailbox and not (contest or cancelled or delivery.progress or "control" in head):
+        if self._search:
+            self._search.arrived(head["type"])
+        if self.takes and mailbox and head["type"] in self.takes:
+            self.rouse()
+        if spill and mailbox and not (handler or cancelled or delivery.progress or "control" in head):
             mailbox.append(delivery.entry_id)
             self.inbox.spilled += 1
-            kept = False
-        else:
-            if head.get("control") == "forget":
-                self.overrule_all(None)
-            mailbox.append(delivery)
-            self.inbox.hold(delivery)
-            kept = True
+            return False
+        if head.get("control") == "forget":
+            for earlier in [each for each in mailbox.loaded() if "control" not in each.head]:
+                self.overrule(earlier, CANCELLED)
+        mailbox.append(delivery)
+        self.inbox.hold(delivery)
         if cancelled:
             self.overrule(delivery, CANCELLED)
-        elif contest:
-            self._compete(delivery, *contest)
-        for arrival in self.arrivals:
-            arrival.set()
+        elif handler:
+            self._contests = self._contests or Contests()
+            if loser := self._contests.loser(delivery, handler, self.address):
+                self.overrule(*loser)
         if not self.active:
             self.wake()
-        return kept
-
-    def _contest(self, delivery: Delivery) -> tuple[str, str] | None:
-        handler = Run(delivery, self, self._services, None).handler_if_valid()
-        return (handler.name, handler.mark.busy) if handler and handler.mark.busy != "queue" else None
-
-    def _compete(self, delivery: Delivery, handler: str, policy: str) -> None:
-        holder = self._holders.get(handler)
-        if holder and not (holder.finished or holder.overruled_with):
-            if policy == "reject":
-                busy = Failure(kind="busy", message=f"{self.address} is busy with another request.")
-                return self.overrule(delivery, busy)
-            self.overrule(
-                holder, Failure(kind="superseded", message=f"A newer request to {self.address} won.")
-            )
-        self._holders[handler] = delivery
-        return None
-
-    # Ending messages from outside their handlers
+        return True
 
     def overrule(self, delivery: Delivery, failure: Failure) -> None:
         """End a message with this failure, stopping its handler if it has one."""
         delivery.overruled_with = failure
-        if delivery is not self.mailbox[0]:
-            if not delivery.progress:
-                cancelled = delivery.head["conv"] in self._services.cancelled
-                result = failures.overruled(failure, delivery, self.address, conversation_cancelled=cancelled)
-                change = self._last_change(delivery, result, monotonic())
-                change.listener = None  # It is out of turn, so nothing builds on it.
-                self._committer.add(change)
-        elif self.run:
-            self.run.life.interrupt("superseded" if failure.kind == "superseded" else "overruled")
-        else:
-            self.unblock()
-
-    def overrule_all(self, conversations: set[str] | None) -> None:
-        """Cancel the messages of these conversations, or every message."""
-        for delivery in list(self.mailbox.loaded()):
-            if conversations is None:
-                if "control" not in delivery.head:
-                    self.overrule(delivery, CANCELLED)
-            elif delivery.head["conv"] in conversations:
-                self.overrule(delivery, CANCELLED)
+        if delivery is self.mailbox[0]:
+            if self.run:
+                self.run.life.interrupt("superseded" if failure.kind == "superseded" else "overruled")
+            self.rouse()
+        elif not delivery.progress:
+            cancelled = delivery.head["conv"] in self._services.cancelled
+            result = failures.overruled(failure, delivery, self.address, conversation_cancelled=cancelled)
+            self.changes.finish(delivery, result, monotonic(), in_turn=False)
 
     # Running
 
     async def _work(self) -> None:
-        scheduler, mailbox, inbox = self._scheduler, self.mailbox, self.inbox
+        """Handle a few messages in a row, since a task for each would cost more than most handlers do.
+
+        The task ends as soon as a handler has left anything in it that the next one could notice.
+        """
+        scheduler, mailbox, task = self._scheduler, self.mailbox, self.task
+        assert task
+        activity.current.set(handlers := activity.Activity(task))
+        handlers.watch()
         try:
-            started, user = monotonic(), None
+            clean_context, started = contextvars.copy_context(), monotonic()
             until = started + _BURST_SECONDS
-            for count in range(_BURST_MESSAGES):
-                if not mailbox or inbox.paused:
+            for _ in range(_BURST_MESSAGES):
+                if not mailbox or self.inbox.paused:
                     break
-                first = mailbox[0]
-                if isinstance(first, bytes):
-                    await inbox.refill(mailbox, has_room=min(self._shared.read_ahead.room()) > 0)
+                if isinstance(first := mailbox[0], bytes):
+                    await self.inbox.refill(mailbox, has_room=min(self._shared.read_ahead.room()) > 0)
                     started = monotonic()
                     continue
-                last_user, user = user, first.head.get("user")
-                if count and user != last_user:
-                    break  # What one user's handler put in context variables must not reach another's.
+                if first.progress and self._stays_blocked(first):
+                    break
                 scheduler.last_to_run = self
-                mark = self._new_crash_mark(first) if first.progress or inbox.suspects else None
-                run = self.run = Run(first, self, self._services, self.task)
-                try:
-                    result = await run.execute(self._shared.watch, mark.set if mark else None)
-                finally:
-                    self.run = self._crash_mark = None
-                    if mark:
-                        mark.let_others_run()
-                if isinstance(result, Finished):
-                    self.uncommitted += self._committer.add(self._last_change(first, result, started))
+                if first.progress or self.inbox.suspects:
+                    self._crash_mark = self._shared.poison.mark_for(first, self.inbox)
+                run = self.run = Run(first, self, self._services, handlers)
+                result = await run.execute(
+                    self._shared.watch, self._crash_mark.set if self._crash_mark else None
+                )
+                self.run = None
+                if isinstance(result, Finished) and not self._crash_mark:
+                    self.changes.finish(first, result, started)
                 else:
-                    self._keep_message(result, first, started, mark)
-                # A failed TaskGroup leaves the task marked as cancelling, which no next handler may see.
-                if run.life.failing or (self.task and self.task.cancelling()):
+                    self._act_on(result, run, started)
+                if not mailbox or run.life.failing or handlers.used or task.cancelling():
+                    break
+                if not _is_unchanged(clean_context):
                     break
                 if (started := monotonic()) > until:
                     if scheduler.ready or scheduler.last_to_run is self:
                         break
                     until = started + _BURST_SECONDS  # It has let others run, and nobody wants its slot.
-        except Exception as error:
+        except asyncio.CancelledError as error:
+            self._services.is_worker_failure(error)
+        except BaseException as error:
             self._services.fail(error)
-        except BaseException:
-            inbox.paused = True  # The event loop is closing, so nothing more may start.
-            raise
+            if not isinstance(error, Exception):
+                raise
         finally:
+            handlers.unwatch()
             self._end_task()
 
-    def _new_crash_mark(self, delivery: Delivery) -> CrashMark | None:
-        if is_suspect(delivery, self.inbox):
-            alone, most = self._shared.suspect_alone, self._services.settings.max_crashes
-            self._crash_mark = CrashMark(delivery, self.inbox, self._committer, alone, most)
-        return self._crash_mark
+    def _stays_blocked(self, first: Delivery) -> bool:
+        """Whether a message that has run before must not run yet. If so, the instance is blocked."""
+        pause_ms = first.track().retry_at - self._services.clock.now_ms()
+        if self.is_asleep or (pause_ms > 0 and not first.overruled_with):
+            self._block(None if self.is_asleep else pause_ms / 1000)
+        return self in self._scheduler.blocked
 
-    def _keep_message(
-        self, result: Result, delivery: Delivery, started: float, mark: CrashMark | None
-    ) -> None:
-        """Act on a result that leaves the message first in line."""
-        if isinstance(result, Retry):
-            row, progress = self._log_row(delivery, "retried", result.error, started), delivery.track()
-            progress.failures, progress.crashes, progress.error = progress.failures + 1, 0, result.error
-            progress.retry_at = self._services.clock.now_ms() + int(result.pause * 1000)
-            change = self._change(delivery, [self.save_progress(delivery), *result.effects])
-            change.row = row
-            self._add(change)
-            self.block(result.pause)
-        else:
-            if mark:
-                mark.clear()
-            if isinstance(result, NeedsNewerCode):
-                self.block(None)
+    def _act_on(self, result: Result, run: Run, started: float) -> None:
+        delivery, mark, self._crash_mark = run.delivery, self._crash_mark, None
+        if mark:
+            mark.let_others_run() if isinstance(result, Finished | Retry) else mark.clear()
+        match result:
+            case Finished():
+                self.changes.finish(delivery, result, started)
+            case Retry():
+                self.changes.retry(delivery, result, started)
+                self._block(result.pause)
+            case Parked():
+                self.changes.park(delivery, result)
+                self._fall_asleep(delivery, ())
+                self._block(None)
+                log, name = self._services.log, delivery.head["type"]
+                log.error("Parked a message", agent=self.address, type=name, exc_info=result.error)
+                if self._shared.on_parked:
+                    self._shared.on_parked(run, result.error)
+            case NeedsNewerCode():
+                self._block(None)
+            case _ if self.is_asleep:
+                self._block(None)
 
     def _end_task(self) -> None:
-        self.task = None
+        self.task = self.run = None
         self._scheduler.working.discard(self)
-        if self not in self._scheduler.blocked:
+        if self in self._scheduler.blocked:
+            self.all_committed()
+        else:
             self.active = False
             self.wake()
         self._scheduler.fill_slots()
 
-    # Committing
+    def all_committed(self) -> None:
+        """Become a candidate for eviction. Its state may be loaded again only once all of it is committed."""
+        if self.changes.uncommitted or self.inbox.paused:
+            return
+        if not (self.active or self.mailbox):
+            self._search = None
+            self._scheduler.add_idle(self)
+        elif (
+            self.task is None
+            and len(self.mailbox) == 1
+            and self.is_asleep
+            and self in self._scheduler.blocked
+        ):
+            self.evict()
 
-    def queue(self, delivery: Delivery, effects: Sequence[Effect]) -> None:
-        self._add(self._change(delivery, effects))
-
-    def commit(
-        self,
-        delivery: Delivery,
-        effects: Sequence[Effect],
-        state: bytes | None = None,
-        takes: Delivery | None = None,
-    ) -> asyncio.Future[list[str]]:
-        change = self._change(delivery, effects, state, takes)
-        change.done = asyncio.get_running_loop().create_future()
-        self._add(change)
-        return change.done
-
-    async def drain(self) -> None:
-        await self._committer.drain()
-
-    def save_progress(self, delivery: Delivery) -> Effect:
-        return save_progress(self.inbox, delivery)
-
-    def _change(
-        self,
-        delivery: Delivery,
-        effects: Sequence[Effect],
-        state: bytes | None = None,
-        removes: Delivery | None = None,
-    ) -> Change:
-        """The instance goes on at once as if the change were committed. `refused` takes that back."""
-        if removes:
-            self.mailbox.remove(removes)
-            removes.finished = True
-        before = self.actor.good
-        written = self.actor.keep(state) if state else state
-        return Change(effects, self.inbox, delivery.head["conv"], self, removes, self.key, written, before)
-
-    def _last_change(self, delivery: Delivery, result: Finished, started: float) -> Change:
-        head = delivery.head
-        if "control" in head or "move" in head:
-            result.effects.append(bookkeeping(head, self.agent_id))
-        change = self._change(delivery, result.effects, result.state, delivery)
-        if result.overruled:
-            change.conversation = None
-        if result.state != FORGOTTEN:  # The log must not name a user who has just been forgotten.
-            change.row = self._log_row(delivery, result.outcome, result.error, started)
-        return change
-
-    def _log_row(self, delivery: Delivery, outcome: str, error: str, started: float) -> tuple[Any, ...]:
-        head, started_ms = delivery.head, started * 1000
-        return (
-            self.agent_id, outcome, self.key, head["type"], head["id"], head.get("parent"), head["conv"],
-            int(started_ms + self._services.clock.offset_ms), int(monotonic() * 1000 - started_ms),
-            delivery.attempt, error[:500], head.get("sender"),
-        )  # fmt: skip
-
-    def _add(self, change: Change) -> None:
-        self.uncommitted += self._committer.add(change)
-
-    def committed(self) -> None:
-        self.uncommitted -= 1
-        if not self.uncommitted:
-            self._rest()
-
-    def refused(self, changes: list[Change]) -> None:
-        """Undo changes that will never be committed. Their messages are handled again."""
-        self.uncommitted -= len(changes)
-        undone = [change.removes for change in changes if change.removes]
-        for delivery in undone:
-            delivery.finished = False
+    def rewound(self) -> None:
+        self._search = None
         if self.run:
             self.run.life.interrupt("abandoned")
-        else:
-            self.unblock()
-        self.mailbox.put_back(undone)
-        # Those made before the agent was started have no state to go back to.
-        self.actor.go_back_to(
-            next((each.state_before for each in changes if each.state_before), self.actor.good)
-        )
+        self.rouse()
         self.wake()
         self._scheduler.fill_slots()
 
-    # What else a run asks of it
+    # What a run asks of it
+
+    @property
+    def search(self) -> MailboxSearch:
+        self._search = self._search or MailboxSearch(self.mailbox, self.inbox)
+        return self._search
 
     @property
     def partition_number(self) -> int:
         return self.inbox.number
 
     @property
+    def epoch(self) -> int:
+        return self.inbox.epoch
+
+    @property
     def last_read_at(self) -> float | None:
         return self.inbox.feed.heard_at if self.inbox.feed else None
 
     def was_inherited(self, delivery: Delivery) -> bool:
-        return delivery.arrived_ms <= self.inbox.taken_at_ms
+        return delivery.arrived_ms <= self.inbox.taken_at_ms or bool(
+            delivery.progress and delivery.progress.journal
+        )
 
-    async def search(self, wanted: Callable[[Delivery], bool], after: bytes) -> tuple[Delivery | None, bytes]:
-        return await self.inbox.search(self.mailbox, wanted, after)
+    def vacate_slot(self, *, may_unload: bool) -> None:
+        """While a handler waits, its message does not count against the read-ahead either."""
+        assert self.run
+        if self._crash_mark:
+            self._crash_mark.clear()
+        if self._scheduler.vacate(self):
+            self.inbox.count(self.run.delivery, -1)
+        if may_unload:
+            self._shared.waiters.add(self)
+        self._scheduler.fill_slots()
 
-    async def catch_up(self, until_ms: int) -> None:
-        await self.inbox.catch_up(until_ms)
+    def request_slot(self) -> bool:
+        return self._scheduler.request(self)
+
+    def occupy_slot(self) -> None:
+        self._shared.waiters.discard(self)
+        if self._scheduler.occupy(self) and self.run:
+            self.inbox.count(self.run.delivery, 1)
 
     # Scheduling
 
@@ -339,20 +299,14 @@ class Instance:
         if self.mailbox:
             self.active = True
             self._scheduler.idle.pop(self, None)
-            self._scheduler.ready.append(self)
+            self._scheduler.ready[self] = None
         else:
-            self._rest()
-
-    def _rest(self) -> None:
-        """Become a candidate for eviction. Its state may be loaded again only once all of it is committed."""
-        if not (self.active or self.mailbox or self.uncommitted or self.inbox.paused):
-            self._scheduler.add_idle(self)
+            self.all_committed()
 
     def take_turn(self) -> None:
-        if self._slot is not None:
-            self._slot.set_result(None)
-            self._slot = None
-            self.occupy_slot()
+        if self.run and self.run.checkpoints:
+            self.run.checkpoints.stop_waiting()
+            self.run.checkpoints.journal.turns.look_again()
         elif self.task is None and self.inbox.paused:
             self.active = False
         elif self.task is None:
@@ -367,11 +321,13 @@ class Instance:
         if self.run and self.run.life.deadline < now:
             self.run.life.interrupt("timeout")
 
-    def block(self, seconds: float | None) -> None:
-        """Leave the first message where it is for this long, or until `unblock`."""
+    def _block(self, seconds: float | None) -> None:
+        """Leave the first message where it is for this long, or until `rouse`."""
         self._scheduler.blocked.add(self)
         if seconds is not None:
-            self._pause = self._scheduler.loop.call_later(seconds, self.unblock)
+            self._pause = self._scheduler.loop.call_later(
+                seconds, self.rouse, context=self._shared.context.copy()
+            )
 
     @property
     def retrying(self) -> bool:
@@ -379,69 +335,59 @@ class Instance:
 
     def reconsider(self) -> None:
         """The directory has changed or the clock has jumped, so what blocks it may be over, or shorter."""
-        if self.task is None and self.retrying and isinstance(first := self.mailbox[0], Delivery):
-            self._cancel_pause()
-            self.block(max(first.track().retry_at - self._services.clock.now_ms(), 0) / 1000)
-        else:
-            self.unblock()
+        if not self.is_asleep:
+            self.rouse()
 
-    def unblock(self) -> None:
+    def rouse(self) -> None:
+        """Let the first message run again, if it was blocked or its handler was asleep."""
+        self.inbox.sleepers.discard(self.key)
+        self.takes = ()
         if self.task is None and self in self._scheduler.blocked:
             self._cancel_pause()
             self._scheduler.blocked.remove(self)
-            self._scheduler.ready.append(self)
+            self._scheduler.ready[self] = None
             self._scheduler.fill_slots()
 
-    def vacate_slot(self) -> None:
-        """For a handler that starts to wait. Its message stops counting against the read-ahead too."""
-        assert self.run
-        if self._crash_mark:
-            self._crash_mark.clear()
-        self._scheduler.working.remove(self)
-        self._scheduler.blocked.add(self)
-        self.inbox.let_go(self.run.delivery)
-        self._scheduler.fill_slots()
+    # Leaving memory
 
-    def occupy_slot(self) -> None:
-        """Take a slot whether or not one is free."""
-        if self.run and self in self._scheduler.blocked:
-            self._scheduler.blocked.remove(self)
-            self._scheduler.working.add(self)
-            self.inbox.hold(self.run.delivery)
-        if self._slot is not None:
-            self._slot.set_result(None)
-            self._slot = None
-            self._scheduler.ready.remove(self)
+    @property
+    def is_asleep(self) -> bool:
+        return self.key in self.inbox.sleepers.records
 
-    async def wait_for_slot(self) -> None:
-        if self in self._scheduler.blocked:
-            slot = self._slot
-            if slot is None:
-                slot = self._slot = self._scheduler.loop.create_future()
-                self._scheduler.ready.append(self)
-                self._scheduler.fill_slots()
-            await asyncio.shield(slot)
+    def unload(self) -> None:
+        """Drop the waiting handler. A replay brings it back when it has something to do."""
+        if (run := self.run) and run.checkpoints and run.checkpoints.record and run.checkpoints.can_unload:
+            self._fall_asleep(run.delivery, run.checkpoints.record["takes"])
+            self._services.journals.pop(run.checkpoints.id, None)
+            run.life.interrupt("abandoned")
 
-    # Leaving
+    def _fall_asleep(self, delivery: Delivery, takes: Sequence[str]) -> None:
+        journal_id = str(delivery.track().journal)
+        self.inbox.sleepers.add(self.key, delivery.entry_id, journal_id, delivery.head["conv"])
+        self.takes = takes
 
     def evict(self) -> None:
         if self.key in self._shared.hosting.ready_made:
             return
+        self._scheduler.blocked.discard(self)
         if self.actor.needs_closing:
             # It keeps its place while it closes, so a new message waits and gets a new `on_start` after.
             self.active = True
             self.task = self._start(self._close_and_leave())
         else:
-            del self._loaded[self.key]
+            self._leave()
 
     async def _close_and_leave(self) -> None:
         try:
             await self.actor.close(self._services.log)
         finally:
-            if self.mailbox:
-                self._end_task()
-            else:
-                self._loaded.pop(self.key, None)
+            self._end_task() if len(self.mailbox) > self.is_asleep else self._leave()
+
+    def _leave(self) -> None:
+        for delivery in self.mailbox.loaded():
+            self.inbox.let_go(delivery)
+        self._loaded.pop(self.key, None)
+        self.changes.owner = None  # With no cycle left, it is freed at once.
 
     def stop(self) -> None:
         """Its partition is gone: stop its handler, and let nothing move it again."""
@@ -451,8 +397,17 @@ class Instance:
             self.run.life.interrupt("abandoned")
         elif self.task is None:
             self._scheduler.blocked.discard(self)
+        self.inbox.sleepers.discard(self.key)
 
     def _cancel_pause(self) -> None:
         if self._pause:
             self._pause.cancel()
             self._pause = None
+
+
+def _is_unchanged(before: contextvars.Context) -> bool:
+    """Whether no context variable has been set since. It costs next to nothing if none has."""
+    try:
+        return contextvars.copy_context() == before
+    except Exception:  # A value's own `__eq__` may raise anything.
+        return False

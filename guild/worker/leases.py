@@ -30,6 +30,8 @@ class Leases:
     ) -> None:
         """`hostings` has all that the worker could run. `host` sets one up, given its count of partitions."""
         self.agents: dict[str, HostedAgent] = {}
+        self.live_workers = {roster.worker_id}
+        """Those on the roster at the last look."""
         self.satisfied = False
         """Whether the last look found nothing left to claim."""
         self._broker = broker
@@ -113,6 +115,7 @@ class Leases:
         me = self._roster.worker_id
         written, holders = await self._broker.roster()
         workers = [WorkerInfo.model_validate_json(each) for each in written]
+        self.live_workers = {me, *(worker.id for worker in workers)}
         wanted: dict[str, tuple[HostedAgent, int]] = {}
         self._handovers.call_off_all()
         for agent in self.agents.values():

@@ -3,9 +3,13 @@
 After a worker has died, the first messages that it left are marked in Redis before they run, and the
 mark is cleared when they end or wait. Each mark that stays counts as a crash. All that were running
 share the first crashes. After those, marked messages run one at a time.
+
+A mark also stays when Redis goes away in mid-run. That is no crash, so a mark names its worker, and does
+not count while that worker lives.
 """
 
 import asyncio
+from collections.abc import Callable
 
 from guild.handling.failures import PoisonMessage
 from guild.handling.mailbox import Delivery
@@ -18,53 +22,65 @@ SUSPECTS = 256
 _SHARED_CRASHES = 2
 
 
-def is_suspect(delivery: Delivery, inbox: Inbox) -> bool:
-    if delivery.progress and delivery.progress.crashes:
-        return True
-    return inbox.suspects > 0 and delivery.arrived_ms <= inbox.taken_at_ms
+class PoisonDetector:
+    """One serves a whole worker."""
+
+    def __init__(
+        self, committer: Committer, max_crashes: int, worker_id: str, is_alive: Callable[[str], bool]
+    ) -> None:
+        self.committer = committer
+        self.max_crashes = max_crashes
+        self.worker_id = worker_id
+        self.is_alive = is_alive
+        self.alone = asyncio.Lock()
+        """Held by the suspect that runs by itself."""
+
+    def mark_for(self, delivery: Delivery, inbox: Inbox) -> "CrashMark | None":
+        """The mark that a run of this message needs, if it is a suspect."""
+        crashed = delivery.progress and delivery.progress.crashes
+        left_behind = inbox.suspects > 0 and delivery.arrived_ms <= inbox.taken_at_ms
+        return CrashMark(delivery, inbox, self) if crashed or left_behind else None
 
 
 class CrashMark:
-    """The mark on one run of a suspect."""
-
-    def __init__(
-        self, delivery: Delivery, inbox: Inbox, committer: Committer, alone: asyncio.Lock, max_crashes: int
-    ) -> None:
-        """`alone` is the worker's one lock for suspects that must run by themselves."""
+    def __init__(self, delivery: Delivery, inbox: Inbox, detector: PoisonDetector) -> None:
         self._delivery = delivery
         self._inbox = inbox
-        self._committer = committer
-        self._alone = alone
-        self._max_crashes = max_crashes
+        self._detector = detector
         self._marked = self._locked = False
 
     async def set(self) -> None:
         """Returns once Redis has the mark. Raises `PoisonMessage` if there have been too many crashes."""
         progress = self._delivery.track()
-        if progress.crashes >= _SHARED_CRASHES + self._max_crashes:
+        dead = [worker for worker in progress.marked_by if not self._detector.is_alive(worker)]
+        progress.crashes -= len(progress.marked_by) - len(dead)
+        progress.marked_by = dead
+        if progress.crashes >= _SHARED_CRASHES + self._detector.max_crashes:
             raise PoisonMessage(
                 f"The worker's process died {progress.crashes} times while it handled this message."
             )
         if progress.crashes >= _SHARED_CRASHES:
-            await self._alone.acquire()
+            await self._detector.alone.acquire()
             self._locked = True
         if self._inbox.suspects and not progress.journal:
             self._inbox.suspects -= 1
         progress.crashes += 1
+        progress.marked_by.append(self._detector.worker_id)
         self._marked = True
-        await self._committer.commit(self._change())
+        await self._detector.committer.commit(self._change())
 
     def let_others_run(self) -> None:
         if self._locked:
             self._locked = False
-            self._alone.release()
+            self._detector.alone.release()
 
     def clear(self) -> None:
         """For a message that has not killed the worker, and is not finished either."""
         self.let_others_run()
         if self._marked:
-            self._delivery.track().crashes, self._marked = 0, False
-            self._committer.add(self._change())
+            progress = self._delivery.track()
+            progress.crashes, progress.marked_by, self._marked = 0, [], False
+            self._detector.committer.add(self._change())
 
     def _change(self) -> Change:
         return Change([save_progress(self._inbox, self._delivery)], self._inbox)

@@ -41,20 +41,37 @@ class ReadAhead:
         self.throttled = not read
         self._scheduler.on_none_ready = None if read else self.regulate
         for inbox in self.inboxes:
-            if inbox.feed and read:
+            if inbox.feed and read and not inbox.held_back:
                 self._follower.resume(inbox.feed)
             elif inbox.feed:
                 inbox.feed.paused = True
 
+    def hold_back(self, inbox: Inbox) -> None:
+        inbox.held_back = True
+        if inbox.feed:
+            inbox.feed.paused = True
+
+    def let_on(self, inbox: Inbox) -> None:
+        inbox.held_back = False
+        if inbox.feed and not self.throttled:
+            self._follower.resume(inbox.feed)
+
     def _should_read(self) -> bool:
-        """Read while the read-ahead is under half full, or while what fills it cannot be worked on.
+        settings, scheduler = self._settings, self._scheduler
+        if (
+            len(scheduler.blocked) + sum([len(inbox.sleepers.records) for inbox in self.inboxes])
+            >= settings.max_waiting
+        ):
+            return False
+        return self.wants_more()
+
+    def wants_more(self) -> bool:
+        """True while the read-ahead is under half full, or while what fills it cannot be worked on.
 
         In the second case, messages for instances that already have some are spilled. That is how the
         keys behind a flooded one keep moving.
         """
         settings, scheduler = self._settings, self._scheduler
-        if len(scheduler.blocked) >= settings.max_waiting:
-            return False
         room, room_bytes = self.room()
         if room * 2 > settings.read_ahead and room_bytes * 2 > settings.read_ahead_bytes:
             return True

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from guild.core.directory import WorkerInfo
 from guild.core.durations import milliseconds
+from guild.core.envelope import FORMAT
 from guild.spec.models import GuildSpec
 from guild.streams.broker import Beat, Broker
 from guild.streams.writer import Writer
@@ -57,6 +58,7 @@ class RosterEntry:
             pid=os.getpid(),
             revision=self.revision,
             agents=agents,
+            format=FORMAT,
         )
         self._hear(await self._beat(self._broker, (info.model_dump_json(), self.worker_id)), monotonic())
         if first:

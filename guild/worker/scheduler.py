@@ -6,7 +6,8 @@ An instance is in at most one of these collections, and only the arrows move it:
 """
 
 import asyncio
-from collections import OrderedDict, deque
+import contextvars
+from collections import OrderedDict
 from collections.abc import Callable
 from time import monotonic
 from typing import Generic, Protocol, TypeVar
@@ -30,7 +31,7 @@ class Scheduler(Generic[T]):
     def __init__(self, concurrency: int, max_idle: int) -> None:
         self.working: set[T] = set()
         """The instances that hold a slot."""
-        self.ready: deque[T] = deque()
+        self.ready: OrderedDict[T, None] = OrderedDict()
         """Those that want one."""
         self.blocked: set[T] = set()
         """Those whose message waits: in the journal, for a retry, or for a newer worker."""
@@ -48,11 +49,37 @@ class Scheduler(Generic[T]):
         """Give the free slots to those that have waited longest."""
         ready, working = self.ready, self.working
         while ready and len(working) < self._concurrency:
-            ready.popleft().take_turn()
+            ready.popitem(last=False)[0].take_turn()
         if working and self._timeout_check is None:
-            self._timeout_check = self.loop.call_later(_TIMEOUT_CHECK, self._check_timeouts)
+            self._watch_deadlines()
         if self.on_none_ready and not ready:
             self.on_none_ready()
+
+    def vacate(self, instance: T) -> bool:
+        """Returns whether it had a slot."""
+        had_slot = instance in self.working
+        self.working.discard(instance)
+        self.ready.pop(instance, None)
+        self.blocked.add(instance)
+        return had_slot
+
+    def request(self, instance: T) -> bool:
+        """Whether it has a slot, or may occupy one now. If not, it gets in line."""
+        if instance in self.working or (len(self.working) < self._concurrency and not self.ready):
+            return True
+        self.ready[instance] = None
+        return False
+
+    def occupy(self, instance: T) -> bool:
+        """Give a slot to a blocked instance, even if none is free. Returns whether it was blocked."""
+        if instance not in self.blocked:
+            return False
+        self.blocked.remove(instance)
+        self.ready.pop(instance, None)
+        self.working.add(instance)
+        if self._timeout_check is None:
+            self._watch_deadlines()
+        return True
 
     def add_idle(self, instance: T) -> None:
         self.idle[instance] = monotonic()
@@ -65,9 +92,35 @@ class Scheduler(Generic[T]):
         while idle and (len(idle) > self._max_idle or next(iter(idle.values())) < idle_before):
             idle.popitem(last=False)[0].evict()
 
+    def _watch_deadlines(self) -> None:
+        # The caller may be a handler, which must not be taken for the timer's owner.
+        self._timeout_check = self.loop.call_later(
+            _TIMEOUT_CHECK, self._check_timeouts, context=contextvars.Context()
+        )
+
     def _check_timeouts(self) -> None:
         """One timer serves all running handlers, where one each would cost more than most handlers do."""
         self._timeout_check, now = None, monotonic()
         for instance in list(self.working):
             instance.check_deadline(now)
         self.fill_slots()
+
+
+class Unloadable(Protocol):
+    def unload(self) -> None: ...
+
+
+class LoadedWaiters:
+    """The waiting handlers in a worker's memory, of all its agents. Those that have waited longest leave."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._waiters: OrderedDict[Unloadable, None] = OrderedDict()
+
+    def add(self, waiter: Unloadable) -> None:
+        self._waiters[waiter] = None
+        while len(self._waiters) > self._most:
+            self._waiters.popitem(last=False)[0].unload()
+
+    def discard(self, waiter: Unloadable) -> None:
+        self._waiters.pop(waiter, None)

@@ -29,7 +29,9 @@ class TaskScope:
 
     def explains(self, error: BaseException) -> bool:
         """Whether an error in a handler is really the scope's failure, and so no fault of the message."""
-        if isinstance(error, ServerChanged):
+        # When an event loop closes, it cancels every task. A handler that cancels itself cancels only one.
+        closing = isinstance(error, asyncio.CancelledError) and any(task.cancelling() for task in self._tasks)
+        if closing or isinstance(error, ServerChanged):
             self.fail(error)
         return self.failed.done()
 
@@ -42,5 +44,5 @@ class TaskScope:
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
+        if error := asyncio.CancelledError() if task.cancelled() else task.exception():
             self.fail(error)

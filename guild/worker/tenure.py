@@ -9,7 +9,7 @@ reads from the beginning. A mere reconnect to the same server disturbs nothing.
 
 import asyncio
 import contextvars
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -36,9 +36,11 @@ from guild.worker.handovers import Handovers
 from guild.worker.hosted_agent import HostedAgent
 from guild.worker.instance import Collaborators, Instance
 from guild.worker.leases import Leases
+from guild.worker.partition import Partition
+from guild.worker.poison import PoisonDetector
 from guild.worker.read_ahead import ReadAhead
 from guild.worker.roster import RosterEntry
-from guild.worker.scheduler import Scheduler
+from guild.worker.scheduler import LoadedWaiters, Scheduler
 from guild.worker.tasks import TaskScope
 from guild.worker.timers import Timers
 
@@ -66,7 +68,7 @@ class Tenure:
         self._generation = generation
         self._observer = observer
         self._context = contextvars.copy_context()
-        self._suspect_alone = asyncio.Lock()
+        self._waiters = LoadedWaiters(settings.max_loaded_waiting)
         self._roster_number = -1
         self._catalog = catalog = Catalog(broker, settings)
         self._follower = Follower(broker)
@@ -99,6 +101,7 @@ class Tenure:
         )
         handovers = Handovers(self.committer, tasks, settings.grace, log, on_ended=self._rebalance)
         self._leases = Leases(broker, catalog, self._roster, handovers, hostings, self._host)
+        self._poison = PoisonDetector(self.committer, settings.max_crashes, worker_id, self._is_alive)
         self.agents = self._leases.agents
 
     def _host(self, hosting: Hosting, partition_count: int) -> HostedAgent:
@@ -108,17 +111,19 @@ class Tenure:
         scheduler = Scheduler[Instance](concurrency, settings.max_instances)
         read_ahead = ReadAhead(settings, scheduler, self.committer, self._follower)
         shared = Collaborators(
-            hosting,
-            self._services,
-            scheduler,
-            read_ahead,
-            self.committer,
-            watch,
-            self._suspect_alone,
-            self._context,
+            hosting=hosting,
+            services=self._services,
+            scheduler=scheduler,
+            read_ahead=read_ahead,
+            committer=self.committer,
+            poison=self._poison,
+            waiters=self._waiters,
+            watch=watch,
+            on_parked=self._observer.parked if self._observer else None,
+            context=self._context,
         )
         self._timers.arm(hosting, self._roster.start_id)
-        return HostedAgent(shared, partition_count, self._broker.keys, self._follower)
+        return HostedAgent(shared, partition_count, self._broker.keys, self._follower, self.tasks)
 
     @property
     def healthy(self) -> bool:
@@ -185,6 +190,9 @@ class Tenure:
             case ["journal", journal_id, field]:
                 if listener := self._services.journals.get(journal_id):
                     listener.look_at(field)
+                else:
+                    for partition in self._partitions():
+                        partition.journal_changed(journal_id)
             case ["cancel", conversation]:
                 self._cancel([conversation])
             case ["timers"]:
@@ -199,6 +207,8 @@ class Tenure:
     def _look_at_everything(self) -> None:
         for listener in list(self._services.journals.values()):
             listener.look_at_everything()
+        for partition in self._partitions():
+            partition.signals_missed()
         self.tasks.spawn(self._load_cancels())
 
     def _on_directory_change(self) -> None:
@@ -221,6 +231,12 @@ class Tenure:
 
     # What concerns every hosted agent
 
+    def _partitions(self) -> Iterator[Partition]:
+        return (partition for agent in self.agents.values() for partition in agent.partitions.values())
+
+    def _is_alive(self, worker_id: str) -> bool:
+        return worker_id in self._leases.live_workers
+
     def _pause(self) -> None:
         self._leases.pause_everything()
 
@@ -234,9 +250,9 @@ class Tenure:
 
     def _cancel(self, conversations: Iterable[str]) -> None:
         self.cancelled |= (news := set(conversations))
-        for agent in self.agents.values():
-            for instance in [each for each in agent.instances() if each.mailbox]:
-                instance.overrule_all(news)
+        for partition in self._partitions():
+            for conversation in news:
+                partition.cancel(conversation)
 
     def _regulate(self) -> None:
         for agent in self.agents.values():

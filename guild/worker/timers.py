@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
 
 _MOST_AT_ONCE = 500
+_UNKNOWN_AGAIN_MS = 1000
 
 
 class Timers:
@@ -105,6 +106,9 @@ class Timers:
                 reads = WorkerReads(self._broker)
                 record, active = await reads.session_fields(data["session"], "record", "active")
                 fire = partial(_expire_session, timer_id, data["session"], record, now_ms - int(active or 0))
+            case str():
+                # A later release has set it, and one of its workers will fire it.
+                fire = partial(Batch.repeat_timer, timer_id=timer_id, period_ms=_UNKNOWN_AGAIN_MS)
             case _:
                 self._log.error("Dropped a timer that cannot be read", timer=timer_id)
                 fire = partial(Batch.remove_timer, timer_id=timer_id)

@@ -151,7 +151,8 @@ async def test_a_cancel_while_the_journal_loads_still_withdraws_its_question(red
     class Asker(Agent):
         @event
         async def start(self, message: Go, ctx: Context) -> None:
-            await ctx.ask_user("Well?", user_id="alice")
+            async with asyncio.timeout(3600):  # This keeps it in memory, so the next worker replays it.
+                await ctx.ask_user("Well?", user_id="alice")
 
     loading, load = asyncio.Event(), Checkpoints.load
 

@@ -1,13 +1,14 @@
 """Each call that waits, and what a handler sees when it runs again."""
 
 import asyncio
+import re
 import threading
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import pytest
 
-from guild import AskTimeout, DefinitionError, Guild, HandlerTimeout, Refused, RemoteError
+from guild import AskTimeout, Cancelled, DefinitionError, Guild, HandlerTimeout, Refused, RemoteError
 from tests.support.guilds import spec_of
 from tests.support.scripted import (
     Go,
@@ -17,6 +18,7 @@ from tests.support.scripted import (
     guild_of,
     leftovers,
     notes,
+    parked,
     scripted,
 )
 from tests.support.waiting import eventually
@@ -70,10 +72,11 @@ async def test_waiting_handlers_move_to_a_worker_that_joins(redis_url):
     async with Guild.run(spec, redis_url) as guild:
         answers = [guild.ask_stream(f"main/{key}", Go(text=key)) for key in keys]
         await eventually(lambda: len(paid) == len(keys))
-        async with Guild.run(spec, redis_url):
-            await eventually(lambda: len(started) > len(keys))
+        async with Guild.run(spec, redis_url) as joined:
+            await eventually(lambda: joined._worker.tenure.agents["main"].partitions)
             await asyncio.gather(*(guild.send(f"main/{key}", Resume()) for key in keys))
             assert [await answer.result() for answer in answers] == keys
+    assert len(started) > len(keys)
     assert sorted(paid) == sorted(keys)
     assert not leftovers(redis_url)
 
@@ -257,12 +260,21 @@ async def test_a_replay_that_asks_something_else_is_a_mismatch(redis_url, change
         await ctx.wait_for(Resume)
 
     spec = guild_of(script, retries=3)
-    with pytest.raises(RemoteError, match=f"ReplayMismatch: .*{difference}.*ctx.step"):
-        await across_a_restart(spec, redis_url)
-    assert len(runs) == 2
-    async with Guild.run(spec, redis_url) as guild:
-        await guild.wait_idle()
-        assert (await notes(guild), await notes(guild, "main")) == (["a"], ["run 1"])
+    async with Guild.connect(spec, redis_url) as client:
+        answer = client.ask_stream("main", Go())
+        async with Guild.run(spec, redis_url):
+            await eventually(lambda: notes(client))
+            await client.wait_idle()
+        async with Guild.run(spec, redis_url):
+            await client.send("main", Resume())
+            (stuck,) = await eventually(lambda: parked(client))
+            assert re.search(f"{difference}.*ctx.step", stuck.why)
+            assert len(runs) == 2
+            assert (await notes(client), await notes(client, "main")) == (["a"], ["run 1"])
+            await client.cancel(stuck.conversation_id)
+            with pytest.raises(Cancelled):
+                await answer.result()
+            await client.wait_idle()
     assert not leftovers(redis_url)
 
 

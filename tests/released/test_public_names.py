@@ -42,8 +42,9 @@ MEMBERS = {
 """,
     "Context": """
     agree ask ask_user attempt broadcast cancel conversation_id defer dialogue directory emit flush forward
-    gather idempotency_key in_reply_to logger message_id now publish reply resume_dialogue route send sender
-    settings show sleep start_dialogue start_dialogues step stream tell_user topic user_id uuid wait_for
+    gather idempotency_key in_reply_to logger message_id now patched publish reply resume_dialogue route send
+    sender settings show sleep start_dialogue start_dialogues step stream tell_user topic user_id uuid
+    wait_for
 """,
     "BaseAgent": """
     close load_state on_message on_start protocols save_state scope

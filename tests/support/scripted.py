@@ -7,6 +7,7 @@ import redis
 from pydantic import BaseModel
 
 from guild import Agent, Context, Guild, Refused, UserProxyAgent, event, message_handler, rpc
+from guild.api.operations import admin_of
 from tests.support.guilds import spec_of
 
 
@@ -71,6 +72,11 @@ def guild_of(script, *, settings=None, **options):
 
 async def notes(guild, agent="peer"):
     return (await guild.state(agent) or {}).get("texts", [])
+
+
+async def parked(guild):
+    """What `guild status` says of the parked messages."""
+    return [each for each in (await admin_of(guild).status()).stuck if each.kind == "parked"]
 
 
 async def across_a_restart(spec, url, *, before=None, between=None):

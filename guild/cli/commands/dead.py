@@ -107,12 +107,19 @@ def retry(
     reason: _Reason = None,
     url: UrlOption = None,
     as_json: JsonOption = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from each handler's last checkpoint, not from the top.")
+    ] = False,
 ) -> None:
     """Put dead letters back at the end of their inboxes."""
     from guild.api.operations import admin_of
 
     chosen = _choose(source, url, ids, everything, agent, reason)
-    _report("Retried", as_operator(source, url, lambda guild: admin_of(guild).retry_dead(chosen)), as_json)
+    _report(
+        "Retried",
+        as_operator(source, url, lambda guild: admin_of(guild).retry_dead(chosen, resume=resume)),
+        as_json,
+    )
 
 
 @app.command()

@@ -16,7 +16,7 @@ BLANK = Text()
 _UNBOUNDED = 10_000
 _COLOURS = {
     "green": ("ok",),
-    "yellow": ("retried", "retrying", "slow", "warning", "refused", "busy", "expired"),
+    "yellow": ("retried", "retrying", "parked", "slow", "warning", "refused", "busy", "expired"),
     "red": ("failed", "dead", "unhosted", "outdated"),
     "cyan": ("waiting", "queued", "delayed"),
 }

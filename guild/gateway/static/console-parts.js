@@ -4,7 +4,7 @@ import { element } from "./dom.js";
 
 const TONES = {
   good: ["ok", "healthy"],
-  wary: ["retried", "retrying", "slow", "refused", "busy", "expired"],
+  wary: ["retried", "retrying", "parked", "slow", "refused", "busy", "expired"],
   bad: ["failed", "dead", "unhosted", "outdated", "needs attention"],
 };
 

@@ -30,7 +30,7 @@ async def _commit_once(checkpoints: Checkpoints, kind: str, *effects: Effect) ->
     entry, new = await checkpoints.recall(kind, "")
     journal = checkpoints.journal
     if new:
-        with journal.busy():
+        with journal.turns.working():
             state = await checkpoints.snapshot()
             journal.settle(entry, DATA, b"null")
             await checkpoints.commit(state, entry, *effects)

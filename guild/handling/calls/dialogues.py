@@ -153,8 +153,9 @@ class _Session(Session):
     async def _move(self, entry: Entry, message: object, opening: SessionRecord | None) -> None:
         checkpoints, journal = self._checkpoints, self._checkpoints.journal
         while entry.slot not in journal.outcomes:
+            await journal.until_replayed(entry)
             try:
-                with journal.busy():
+                with journal.turns.working():
                     await self._try_move(entry, message, opening)
             except DialogueError as error:
                 journal.add(entry)
@@ -165,7 +166,7 @@ class _Session(Session):
         outcome = await journal.outcome(entry)
         if outcome.name == values.RAISED:
             with checkpoints.blaming(entry):
-                refusal = values.read_error(outcome.body, journal.details.get(entry.slot, b""))
+                refusal = values.read_error(outcome.body, outcome.details)
                 self.open = self.open and not isinstance(refusal, DialogueClosed)
                 raise refusal
         node, is_open = orjson.loads(outcome.body)
@@ -174,7 +175,7 @@ class _Session(Session):
     async def _look(self, name: str) -> tuple[bytes, int]:
         """The stored record, and the number of the latest move that this side has handled."""
         checkpoints = self._checkpoints
-        await checkpoints.instance.drain()
+        await checkpoints.instance.changes.drain()
         written, seen = await checkpoints.services.reads.session_fields(
             self.id, "record", f"seen:{self.role}"
         )
@@ -221,12 +222,12 @@ class _Session(Session):
                 batch.stamp(key, "active")
                 batch.push(batch.keys.moves(self.id), logged, batch.settings.dialogue_history)
                 batch.deliver(self.peer.type, self.peer.key, head, body)
-                batch.put(batch.keys.journal(checkpoints.id), f"o{entry.slot}", outcome.to_bytes())
+                checkpoints.write(outcome.to_fields(entry.slot))(batch)
                 if opening:
                     batch.schedule(f"session:{self.id}", opening.idle_ms, "session", session=self.id)
 
         failed_guards = await checkpoints.commit(await checkpoints.snapshot(), entry, make_move)
         if str(guard) not in failed_guards:
-            checkpoints.journal.outcomes[entry.slot] = outcome
+            checkpoints.journal.resolve(entry, outcome)
         elif opening:
             raise DialogueError(f"The session {self.id} exists already.")

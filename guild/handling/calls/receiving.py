@@ -1,6 +1,5 @@
 """`ctx.wait_for`: takes a later message out of the instance's own mailbox, ahead of the queue."""
 
-import asyncio
 import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,7 +11,8 @@ from guild.core.messages import decode, is_message_class, wire_name
 from guild.core.outcomes import FAILURE, unwrap
 from guild.handling.checkpoints import Checkpoints
 from guild.handling.mailbox import Delivery
-from guild.journal.entries import Entry
+from guild.journal.entries import Entry, Outcome
+from guild.streams.broker import entry_order
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ async def wait_for(
 
     def wanted(delivery: Delivery) -> bool:
         head = delivery.head
-        if head["type"] != name or head.keys() & {"reply", "move", "control"} or delivery.overruled_with:
+        if head.keys() & {"reply", "move", "control"} or delivery.overruled_with:
             return False
         try:
             message = decode(cls, name, delivery.body)
@@ -44,46 +44,78 @@ async def wait_for(
             entry,
             lambda batch: batch.time_out_later(reply, awaited, cause, timeout_ms),
         )
-    elif entry.slot not in journal.handed_back:
-        found = journal.outcomes.get(entry.slot)
-        if found is None or found.name == FAILURE:  # The timer of a cancelled wait still fires.
-            await journal.replay.catch_up(entry.slot)
-    await _take_message(checkpoints, entry, wanted)
-    outcome = await journal.outcome(entry)
+    if journal.has_had_turn(entry) or _has_message(journal.outcomes.get(entry.slot)):
+        outcome = await journal.outcome(entry)
+    else:
+        await journal.until_replayed(entry)
+        outcome = await _take_message(checkpoints, entry, wanted)
     with checkpoints.blaming(entry):
         message: T = unwrap(outcome.name, outcome.body, cls)
         return message
 
 
-async def _take_message(checkpoints: Checkpoints, entry: Entry, wanted: Callable[[Delivery], bool]) -> None:
-    """Return once the entry has an outcome: a message from the mailbox, or its timeout."""
-    instance, journal, searched = checkpoints.instance, checkpoints.journal, checkpoints.delivery.entry_id
-    news = asyncio.Event()
-    instance.arrivals.append(news)
+def _has_message(outcome: Outcome | None) -> bool:
+    return outcome is not None and outcome.name != FAILURE
+
+
+async def _take_message(
+    checkpoints: Checkpoints, entry: Entry, wanted: Callable[[Delivery], bool]
+) -> Outcome:
+    """Wait for a message or the timeout.
+
+    The message leaves the mailbox only in the turn that gives it to the handler. So a wait that is
+    cancelled before then has taken nothing.
+    """
+    search, journal, searched = (
+        checkpoints.instance.search,
+        checkpoints.journal,
+        checkpoints.delivery.entry_id,
+    )
+    arrived = False
+
+    def on_arrival() -> None:
+        nonlocal arrived
+        arrived = True
+        journal.turns.nudge(f"s{entry.slot}")
+
+    search.listeners[on_arrival] = entry.target
     try:
-        while entry.slot not in journal.handed_back:
-            news.clear()
-            outcome = journal.outcomes.get(entry.slot)
-            if outcome and outcome.name != FAILURE:
-                return
-            if outcome:
-                # The timer may have fired while nobody had read a message that came in time.
-                await instance.catch_up(outcome.at_ms)
-            found, searched = await instance.search(wanted, searched)
-            if found and not (outcome and found.arrived_ms > outcome.at_ms):
-                state = await checkpoints.snapshot()
-                if not found.finished:
-                    checkpoints.check_alive()
-                    journal.settle(entry, found.head["type"], found.body)
-                    checkpoints.commit(
-                        state, None, lambda batch: batch.remove_timer(str(entry.timer)), takes=found
-                    )
-            elif outcome:
-                return
-            elif entry.slot not in journal.outcomes:
-                await journal.wait(entry, news)
+        while True:
+            arrived, timeout = False, journal.outcomes.get(entry.slot)
+            with journal.turns.working():
+                if timeout:
+                    # The timer may have fired while nobody had read a message that came in time.
+                    await search.catch_up(timeout.at_ms)
+                found, searched = await search.find(entry.target, wanted, searched)
+            rank = (timeout.at_ms, 0) if timeout else None
+            if found:
+                arrived_ms, sequence = entry_order(found.entry_id)
+                in_time = (arrived_ms + checkpoints.services.clock.skew_ms, sequence)
+                found, rank = (None, rank) if timeout and arrived_ms > timeout.at_ms else (found, in_time)
+            elif arrived or timeout is not journal.outcomes.get(entry.slot):
+                continue
+            if await journal.offer_and_wait(entry, rank):
+                if found is None:
+                    return journal.take_turn(entry)
+                if outcome := await _take(checkpoints, entry, found, wanted):
+                    return outcome
     finally:
-        instance.arrivals.remove(news)
+        del search.listeners[on_arrival]
+
+
+async def _take(
+    checkpoints: Checkpoints, entry: Entry, found: Delivery, wanted: Callable[[Delivery], bool]
+) -> Outcome | None:
+    """None if another task of the handler has taken the message since it was found, or it is unwanted now."""
+    with checkpoints.journal.turns.working():
+        state = await checkpoints.snapshot()
+    if found.finished or not wanted(found):
+        return None
+    checkpoints.check_alive()
+    checkpoints.journal.settle(entry, found.head["type"], found.body)
+    outcome = checkpoints.journal.take_turn(entry)
+    checkpoints.commit(state, None, lambda batch: batch.remove_timer(str(entry.timer)), takes=found)
+    return outcome
 
 
 def _required_parameters(function: Callable[..., Any]) -> int:

@@ -35,21 +35,21 @@ async def tell_user(outbox: Outbox, message: object, user_id: str | None) -> Non
         UserChatResponse(content=message) if isinstance(message, str) else message, outbox.settings
     )
     proxy = await outbox.services.catalog.proxy(user)
-    slot, new = await outbox.admit("tell_user", f"{name} to {user}", body)
+    slot, new = outbox.admit("tell_user", f"{name} to {user}", body)
     if new:
         head = outbox.child_head(outbox.id_of(slot), name)
         head["user"] = user
         outbox.effects.append(lambda batch: batch.deliver(proxy.id, user, head, body))
 
 
-async def show(outbox: Outbox, message: object, ends: Deferred | None) -> None:
+def show(outbox: Outbox, message: object, ends: Deferred | None) -> None:
     if not isinstance(message, _SHOWN):
         raise InvalidMessage(f"show takes one of the user message types, not {type(message)}.")
     user, (name, body) = user_of(outbox, None), encode(message, outbox.settings)
     conversation = ends.conversation_id if ends else outbox.head["conv"]
     if not isinstance(conversation, str):
         raise InvalidValue(f"{ends} names no conversation. Give ends= what ctx.defer() returned.")
-    _, new = await outbox.admit("show", name, body)
+    _, new = outbox.admit("show", name, body)
     if new:
         outbox.effects.append(lambda batch: batch.show(user, name, body, conversation, ends_turn=bool(ends)))
 
@@ -67,10 +67,10 @@ async def stream(outbox: Outbox, delivery: Delivery, instance: InstanceAccess, t
         effects.insert(0, _piece(delivery.head, RESET, b""))
     outbox.pieces += 1
     if outbox.pieces % _PIECES_AHEAD:
-        instance.queue(delivery, effects)
+        instance.changes.queue(delivery, effects)
         await asyncio.sleep(0)
     else:
-        await instance.commit(delivery, effects)
+        await instance.changes.commit(delivery, effects)
 
 
 def reset_pieces(outbox: Outbox) -> list[Effect]:

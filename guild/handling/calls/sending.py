@@ -33,7 +33,7 @@ async def send(
     target = await outbox.resolve(to, on_behalf_of)
     answer_to = None if reply_to is None else await outbox.resolve(reply_to)
     recipient = str(target)
-    slot, new = await outbox.admit("send", f"{name} to {recipient}", body)
+    slot, new = outbox.admit("send", f"{name} to {recipient}", body)
     message_id = outbox.id_of(slot)
     if new:
         head = outbox.child_head(message_id, name)
@@ -60,13 +60,13 @@ async def send(
     return message_id
 
 
-async def publish(
+def publish(
     outbox: Outbox, topic: TopicId | str, message: object, on_behalf_of: Deferred | None = None
 ) -> str:
     name, body = encode(message, outbox.settings)
     topic_id = as_topic_id(topic)
     written = check_length(str(topic_id), outbox.settings.max_key_length)
-    slot, new = await outbox.admit("publish", f"{name} to {written}", body)
+    slot, new = outbox.admit("publish", f"{name} to {written}", body)
     message_id = outbox.id_of(slot)
     if new:
         head, (agent, _, key) = outbox.child_head(message_id, name), outbox.address.partition("/")
@@ -95,7 +95,7 @@ async def emit(outbox: Outbox, agent_id: str, message: object) -> str:
             "Add one under `routes`; one with neither `type` nor `when` takes whatever is left."
         )
     if isinstance(destination, TopicId):
-        return await publish(outbox, destination, message)
+        return publish(outbox, destination, message)
     return await send(outbox, destination, message)
 
 
@@ -105,7 +105,7 @@ async def forward(outbox: Outbox, delivery: Delivery, to: AgentId | str, message
     target = await outbox.resolve(to)
     check_cycle(request.get("chain", []), target)
     _hand_on(outbox)
-    slot, new = await outbox.admit("forward", f"{name} to {target}", body)
+    slot, new = outbox.admit("forward", f"{name} to {target}", body)
     if new:
         head = outbox.child_head(outbox.id_of(slot), name)
         for field in ("reply", "chain", "stream"):
@@ -132,21 +132,21 @@ def defer(outbox: Outbox) -> Deferred:
     )
 
 
-async def reply(outbox: Outbox, blueprint: Blueprint, deferred: Deferred, answer: object) -> None:
+def reply(outbox: Outbox, blueprint: Blueprint, deferred: Deferred, answer: object) -> None:
     if deferred.address:
         address: Reply = orjson.loads(deferred.address)
         name, body = encode(answer, outbox.settings, answer=True)
         check_answer(blueprint, deferred.type, name)
         cause = new_head(deferred.message_id, name, deferred.user_id)
         cause["conv"], sender = deferred.conversation_id, outbox.address
-        _, new = await outbox.admit("reply", address["id"], body)
+        _, new = outbox.admit("reply", address["id"], body)
         if new:
             outbox.effects.append(lambda batch: batch.answer(address, name, body, cause, sender))
 
 
-async def cancel(outbox: Outbox, conversation_id: str) -> None:
+def cancel(outbox: Outbox, conversation_id: str) -> None:
     check_name(conversation_id, "conversation id")
-    _, new = await outbox.admit("cancel", conversation_id, b"")
+    _, new = outbox.admit("cancel", conversation_id, b"")
     if new:
         outbox.effects.append(lambda batch: batch.cancel_conversation(conversation_id))
 

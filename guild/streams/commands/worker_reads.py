@@ -1,7 +1,7 @@
 """What a worker reads besides its inboxes: states, progress, journals, sessions and cancels."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 
 from guild.streams.broker import Broker, as_dict
 
@@ -16,9 +16,27 @@ class WorkerReads:
     def states(self, state_key: str, instance_keys: Sequence[str]) -> asyncio.Future[list[bytes | None]]:
         return self._broker.call("HMGET", state_key, *instance_keys)
 
-    def progress(self, progress_key: str) -> AsyncIterator[tuple[bytes, bytes]]:
-        """Each record of a partition's progress, with the entry id of its message."""
-        return self._broker.scan(progress_key)
+    async def inheritance(
+        self, inbox: str, progress_key: str, lease_field: str
+    ) -> tuple[int, bytes, list[int]]:
+        """What a partition's new owner finds.
+
+        That is how many of its messages have progress, the id of its last entry, and the epochs that
+        `Effects.note_epochs` last wrote.
+        """
+        begun, last, epochs = await asyncio.gather(
+            self._broker.call("HLEN", progress_key),
+            self._broker.call("XREVRANGE", inbox, "+", "-", "COUNT", 1),
+            self._broker.call("HGET", self._keys.meta, f"epochs:{lease_field}"),
+        )
+        return begun, last[0][0] if last else b"0", list(map(int, (epochs or b"").split()))
+
+    async def progress(self, progress_key: str, entry_ids: Sequence[bytes]) -> list[bytes | None]:
+        return list(await self._broker.call("HMGET", progress_key, *entry_ids)) if entry_ids else []
+
+    async def waits(self, journal_ids: Sequence[str]) -> list[bytes | None]:
+        """What the handler of each journal waits for, or None for one that is not waiting."""
+        return list(await self._broker.call("HMGET", self._keys.waiting, *journal_ids)) if journal_ids else []
 
     async def entries(self, inbox: str, entry_ids: Sequence[bytes], most_bytes: int) -> list[list[bytes]]:
         """The fields of the first of these entries, up to a size. One that is gone has none."""

@@ -23,7 +23,8 @@ end
 
 -- Versions and generations are random, so that none repeats after Redis has lost writes.
 redis.call('HSETNX', meta, 'generation', ARGV[2])
-redis.call('HSET', meta, 'version', ARGV[2], 'format', ARGV[3], 'about', ARGV[4])
+redis.call('HSETNX', meta, 'format', ARGV[3])
+redis.call('HSET', meta, 'version', ARGV[2], 'about', ARGV[4])
 for i = 5, #ARGV, 2 do
   if ARGV[i + 1] == '' then
     redis.call('HDEL', directory, ARGV[i])

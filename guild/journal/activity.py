@@ -1,0 +1,170 @@
+"""Tells whether any of a handler's tasks can run, and whether it waits for anything but its journal.
+
+asyncio offers no way to ask either. So while some handler may run, the event loop's `call_soon`,
+`call_later` and `call_at` are shadowed by functions that only watch: each passes its arguments on as they
+are, and notes the call if it is made in a handler's context. When no handler may run, the loop is as it was.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any
+
+_Task = asyncio.Task[Any]
+
+current: ContextVar["Activity | None"] = ContextVar("guild_activity", default=None)
+"""Set in a handler's task, and so inherited by the tasks and callbacks that it starts."""
+
+_WATCHED = ("call_soon", "call_later", "call_at")
+
+# Functions in which a task waits for tasks that it has started, and for nothing else.
+_JOINS = {("asyncio.taskgroups", "__aexit__"), ("guild.outbound.gathering", "gather")}
+
+
+class LoopWatcher:
+    """Shadows a loop's methods for as long as it has users. Get it from `of`."""
+
+    _watchers: dict[asyncio.AbstractEventLoop, "LoopWatcher"] = {}
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.users = 0
+        self._loop = loop
+        self._before = {name: vars(loop)[name] for name in _WATCHED if name in vars(loop)}
+        self._shadows = {
+            "call_soon": _watch_callbacks(loop.call_soon),
+            "call_later": _watch_timers(loop.call_later),
+            "call_at": _watch_timers(loop.call_at),
+        }
+        vars(loop).update(self._shadows)
+
+    @classmethod
+    def of(cls, loop: asyncio.AbstractEventLoop) -> "LoopWatcher":
+        return cls._watchers.get(loop) or cls._watchers.setdefault(loop, cls(loop))
+
+    def remove(self) -> None:
+        del self._watchers[self._loop]
+        attributes = vars(self._loop)
+        for name, shadow in self._shadows.items():
+            # If somebody has wrapped a shadow meanwhile, it stays beneath theirs, where it does no harm.
+            if attributes.get(name) is shadow:
+                del attributes[name]
+                if name in self._before:
+                    attributes[name] = self._before[name]
+
+
+def _watch_callbacks(call_soon: Callable[..., Any]) -> Callable[..., Any]:
+    def watched(callback: Any, *args: Any, context: Any = None) -> Any:
+        handle = call_soon(callback, *args, context=context)
+        if activity := current.get() if context is None else context.get(current):
+            activity.note_callback(callback)
+        return handle
+
+    return watched
+
+
+def _watch_timers(set_timer: Callable[..., Any]) -> Callable[..., Any]:
+    def watched(*args: Any, context: Any = None, **named: Any) -> Any:
+        handle = set_timer(*args, context=context, **named)
+        if activity := current.get() if context is None else context.get(current):
+            activity.note_timer(handle)
+        return handle
+
+    return watched
+
+
+class Activity:
+    """What one handler has going on in the event loop: its tasks, its timers and its callbacks."""
+
+    stirred = False
+    """Set whenever one of its callbacks is scheduled."""
+    on_stir: Callable[[], None] | None = None
+    used = False
+    """Whether it has started a task or a timer, which might outlive the handler."""
+    _watcher: LoopWatcher | None = None
+    _prune_at = 16
+
+    def __init__(self, root: _Task) -> None:
+        self.root = root
+        self.branches: dict[_Task, str] = {}
+        """Its other unfinished tasks. `2.1` names the first task that the handler's second task started."""
+        self._started: dict[_Task | None, int] = {}
+        self._timers: list[asyncio.Handle] = []
+
+    def watch(self) -> None:
+        """Call it before the handler's code may run."""
+        if self._watcher is None:
+            self._watcher = LoopWatcher.of(self.root.get_loop())
+            self._watcher.users += 1
+
+    def unwatch(self) -> None:
+        if watcher := self._watcher:
+            self._watcher = None
+            watcher.users -= 1
+            if not watcher.users:
+                watcher.remove()
+
+    def note_callback(self, callback: Any) -> None:
+        if self._watcher:
+            owner = getattr(callback, "__self__", None)
+            if owner is not self.root and isinstance(owner, asyncio.Task) and not owner.done():
+                self.name_of(owner)
+            self.stirred = True
+            if self.on_stir:
+                self.on_stir()
+
+    def note_timer(self, handle: asyncio.Handle) -> None:
+        if self._watcher:
+            self.used = True
+            if len(self._timers) > self._prune_at:
+                self._timers = [timer for timer in self._timers if not timer.cancelled()]
+                self._prune_at = 2 * len(self._timers) + 16
+            self._timers.append(handle)
+
+    def name_of(self, task: _Task) -> str:
+        """A name that the same task has in every run. The handler's own is empty."""
+        if task is self.root:
+            return ""
+        if (name := self.branches.get(task)) is None:
+            parent = asyncio.current_task(task.get_loop())
+            parent = parent if parent in self.branches else None
+            number = self._started[parent] = self._started.get(parent, 0) + 1
+            name = self.branches[task] = f"{self.branches[parent]}.{number}" if parent else str(number)
+            self.used = True
+            task.add_done_callback(self._forget)
+        return name
+
+    def _forget(self, task: _Task) -> None:
+        del self.branches[task]
+        self._started.pop(task, None)
+
+    def waits_only_in(self, calls: Iterable[_Task | None]) -> bool:
+        """Whether nothing can move the handler on, except a result for one of these tasks.
+
+        When in doubt it says no, as it does for a task that waits at a queue or a lock.
+        """
+        if not all(timer.cancelled() for timer in self._timers):
+            return False
+        return all(map(self._joins, {self.root, *self.branches}.difference(calls)))
+
+    def _joins(self, task: _Task) -> bool:
+        for frame in _frames(task):
+            function = frame.f_globals.get("__name__"), frame.f_code.co_name
+            if function == ("asyncio.tasks", "_wait"):
+                return all(map(self._is_own, frame.f_locals.get("fs", [None])))
+            if function in _JOINS:
+                return True
+        return self._is_own(getattr(task, "_fut_waiter", None))
+
+    def _is_own(self, future: Any) -> bool:
+        """Whether it is one of the handler's tasks, or an `asyncio.gather` of those."""
+        if children := getattr(future, "_children", None):
+            return all(map(self._is_own, children))
+        return future in self.branches or (future is not None and future.done())
+
+
+def _frames(task: _Task) -> Iterator[FrameType]:
+    awaited: Any = task.get_coro()
+    while frame := getattr(awaited, "cr_frame", None):
+        yield frame
+        awaited = awaited.cr_await

@@ -1,0 +1,143 @@
+"""Turns what one instance's runs do into changes for the committer, and keeps count of them.
+
+The instance goes on at once as if a change were committed. If Redis refuses it, that is taken back.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from time import monotonic
+from typing import Any, Protocol
+
+import orjson
+
+from guild.handling.actor import Actor
+from guild.handling.dispatch import bookkeeping
+from guild.handling.mailbox import Delivery, Mailbox
+from guild.handling.results import FORGOTTEN, Finished, Parked, Retry
+from guild.outbound.batch import Effect
+from guild.outbound.clock import Clock
+from guild.worker.committer import Change, Committer, save_progress
+from guild.worker.inbox import Inbox
+
+
+class ChangeOwner(Protocol):
+    def all_committed(self) -> None: ...
+
+    def rewound(self) -> None:
+        """Its mailbox and its state are back where they were before some refused changes."""
+
+
+class Changes:
+    __slots__ = ("_actor", "_clock", "_committer", "_inbox", "_key", "_mailbox", "owner", "uncommitted")
+
+    def __init__(
+        self, key: str, mailbox: Mailbox, actor: Actor, inbox: Inbox, committer: Committer, clock: Clock
+    ) -> None:
+        self.owner: ChangeOwner | None = None
+        self.uncommitted = 0
+        self._key = key
+        self._mailbox = mailbox
+        self._actor = actor
+        self._inbox = inbox
+        self._committer = committer
+        self._clock = clock
+
+    # During a run
+
+    def queue(self, delivery: Delivery, effects: Sequence[Effect]) -> None:
+        self._add(self._change(delivery, effects))
+
+    def commit(
+        self,
+        delivery: Delivery,
+        effects: Sequence[Effect],
+        state: bytes | None = None,
+        takes: Delivery | None = None,
+    ) -> asyncio.Future[list[str]]:
+        change = self._change(delivery, effects, state, takes)
+        change.done = asyncio.get_running_loop().create_future()
+        self._add(change)
+        return change.done
+
+    async def drain(self) -> None:
+        await self._committer.drain()
+
+    def save_progress(self, delivery: Delivery) -> Effect:
+        return save_progress(self._inbox, delivery)
+
+    # After a run, which began at the `monotonic()` time `started`
+
+    def finish(self, delivery: Delivery, result: Finished, started: float, *, in_turn: bool = True) -> None:
+        head = delivery.head
+        if "control" in head or "move" in head:
+            result.effects.append(bookkeeping(head, self._inbox.agent_id))
+        change = self._change(delivery, result.effects, result.state, delivery)
+        if result.overruled:
+            change.conversation = None
+        if result.state != FORGOTTEN:  # The log must not name a user who has just been forgotten.
+            change.row = self._log_row(delivery, result.outcome, result.error, started)
+        if in_turn:
+            self.uncommitted += self._committer.add(change)
+        else:
+            change.listener = None  # Nothing builds on it.
+            self._committer.add(change)
+
+    def retry(self, delivery: Delivery, result: Retry, started: float) -> None:
+        row, progress = self._log_row(delivery, "retried", result.error, started), delivery.track()
+        progress.failures, progress.error = progress.failures + 1, result.error
+        progress.crashes, progress.marked_by = 0, []
+        progress.retry_at = self._clock.now_ms() + int(result.pause * 1000)
+        change = self._change(delivery, [self.save_progress(delivery), *result.effects])
+        change.row = row
+        self._add(change)
+
+    def park(self, delivery: Delivery, result: Parked) -> None:
+        journal_id, record = str(delivery.track().journal), orjson.dumps(result.record)
+        listed: Effect = lambda batch: batch.put(batch.keys.waiting, journal_id, record)  # noqa: E731
+        self.queue(delivery, [self.save_progress(delivery), listed])
+
+    def _change(
+        self,
+        delivery: Delivery,
+        effects: Sequence[Effect],
+        state: bytes | None = None,
+        removes: Delivery | None = None,
+    ) -> Change:
+        if removes:
+            self._mailbox.remove(removes)
+            removes.finished = True
+        before = self._actor.good
+        written = self._actor.keep(state) if state else state
+        return Change(effects, self._inbox, delivery.head["conv"], self, removes, self._key, written, before)
+
+    def _log_row(self, delivery: Delivery, outcome: str, error: str, started: float) -> tuple[Any, ...]:
+        head, started_ms = delivery.head, started * 1000
+        return (
+            self._inbox.agent_id, outcome, self._key, head["type"], head["id"], head.get("parent"),
+            head["conv"], int(started_ms + self._clock.offset_ms), int(monotonic() * 1000 - started_ms),
+            delivery.attempt if delivery.progress else 1, error[:500], head.get("sender"),
+        )  # fmt: skip
+
+    def _add(self, change: Change) -> None:
+        self.uncommitted += self._committer.add(change)
+
+    # What the committer says
+
+    def committed(self) -> None:
+        self.uncommitted -= 1
+        if not self.uncommitted and self.owner:
+            self.owner.all_committed()
+
+    def refused(self, changes: list[Change]) -> None:
+        """Undo changes that will never be committed. Their messages are handled again."""
+        self.uncommitted -= len(changes)
+        undone = [change.removes for change in changes if change.removes]
+        for delivery in undone:
+            delivery.finished = False
+        self._mailbox.put_back(undone)
+        # Those made before the agent was started have no state to go back to.
+        self._actor.go_back_to(
+            next((each.state_before for each in changes if each.state_before), self._actor.good)
+        )
+        if self.owner:
+            self.owner.rewound()
