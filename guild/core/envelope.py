@@ -27,6 +27,7 @@ _ADDRESS = re.compile(r"[\w.-]+/.+", re.DOTALL)
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 
 
+@with_config(strict=True, extra="allow")
 class Reply(TypedDict):
     """Where a request's outcome goes: one of `client`, `journal` and `inbox`, or none if it is only kept."""
 
@@ -41,6 +42,7 @@ class Reply(TypedDict):
     timed: NotRequired[bool]  # a timer named `id` holds the deadline; whoever removes it gives the outcome
 
 
+@with_config(strict=True, extra="allow")
 class MoveTag(TypedDict):
     """Marks a message as a move in a dialogue session."""
 
@@ -52,7 +54,7 @@ class MoveTag(TypedDict):
     to: Literal["initiator", "responder"]
 
 
-@with_config(cache_strings="keys", extra="allow")  # Most values are ids, which never come again.
+@with_config(cache_strings="keys", extra="allow", strict=True)  # Most values are ids, which never come again.
 class Head(TypedDict):
     v: Count
     id: str
@@ -98,7 +100,7 @@ def read_entry(fields: list[bytes]) -> tuple[str, Head, bytes]:
     """The key, head and body of a stream entry. Raises `InvalidMessage` for anything else."""
     try:
         _, key, _, raw_head, _, body = fields
-        head: Head = _read_head(raw_head, strict=True)
+        head: Head = _read_head(raw_head)
         if (
             BASE_FORMAT <= head["v"] <= FORMAT
             and key

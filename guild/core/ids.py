@@ -11,6 +11,7 @@ from guild.core.errors import InvalidValue, LimitExceeded
 
 DEFAULT_KEY = "default"
 
+_BLANK_DIGEST = blake2b(digest_size=12)
 _NAME = re.compile(r"[\w.-]+")
 
 
@@ -125,4 +126,6 @@ def partition_of(key: str, partitions: int) -> int:
 
 def derive_id(text: str) -> str:
     """An id that is the same wherever and whenever it is derived from the same text."""
-    return blake2b(text.encode(), digest_size=12).hexdigest()
+    digest = _BLANK_DIGEST.copy()  # This costs half as much as making one.
+    digest.update(text.encode())
+    return digest.hexdigest()

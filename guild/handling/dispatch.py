@@ -3,12 +3,13 @@
 from typing import Any
 
 from guild.core.blueprint import Blueprint, Handler
+from guild.core.codec import codec_for
 from guild.core.context import Context
 from guild.core.dialogues import EXPIRY, BoundDialogue, DialogueExpired
 from guild.core.directory import AgentInfo
 from guild.core.envelope import Head
 from guild.core.errors import DefinitionError, GuildError, InvalidMessage, ProtocolError, did_you_mean
-from guild.core.messages import class_named, decode, encode, is_message_class
+from guild.core.messages import RawMessage, class_named, decode, encode, is_message_class
 from guild.core.outcomes import FAILURE, Deferred, Failure, Forwarded
 from guild.core.settings import Settings
 from guild.outbound.batch import Batch, Effect
@@ -48,7 +49,7 @@ def choose(blueprint: Blueprint, head: Head, body: bytes, ctx: Context) -> tuple
 
 def _read(cls: Any, name: str, body: bytes) -> Any:
     try:
-        return decode(cls, name, body)
+        return decode(cls, name, body) if cls is RawMessage else codec_for(cls).load(body)
     except InvalidMessage as error:
         raise Unhandled(str(error), "invalid") from None
 

@@ -17,21 +17,29 @@ stays in the inbox for another run, as in a handover. It has a `mismatch` when i
 
 
 class Lifecycle:
-    # These are defaults on the class because most runs change none, and one is made for each message.
-    interruption: Interruption | None = None
-    deadline = math.inf
-    """The `monotonic()` time at which the handler times out."""
-    failing = False
-    """Whether the handler has raised. Its other tasks may still be running."""
-    over = False
-    running_steps = 0
-    mismatch: ReplayMismatch | None = None
-    _time_left: float | None = None
+    __slots__ = (
+        "_time_left",
+        "activity",
+        "deadline",
+        "failing",
+        "interruption",
+        "mismatch",
+        "over",
+        "running_steps",
+    )
 
     def __init__(self, activity: Activity | None) -> None:
         """`activity` is None for a run that only looks at its message."""
         self.activity = activity
-        self.task = activity.root if activity else None
+        self.interruption: Interruption | None = None
+        self.mismatch: ReplayMismatch | None = None
+        self.deadline = math.inf
+        """The `monotonic()` time at which the handler times out."""
+        self.failing = False
+        """Whether the handler has raised. Its other tasks may still be running."""
+        self.over = False
+        self.running_steps = 0
+        self._time_left: float | None = None
 
     def check_alive(self) -> None:
         """A handler that swallows its interruption, or outlives its run, can still commit nothing."""
@@ -45,15 +53,15 @@ class Lifecycle:
             self.interruption = why
         if why == "timeout":
             self.deadline = math.inf
-        if self.task and not self._spared():
-            self.task.cancel()
+        if self.activity and not self._spared():
+            self.activity.root.cancel()
 
     def diverge(self, mismatch: ReplayMismatch) -> None:
         """Stop the handler, unless it is being stopped already. A caller within it must raise by itself."""
         if not (self.interruption or self.failing):
             self.interruption, self.mismatch = "mismatch", mismatch
-            if self.task and self.task is not asyncio.current_task():
-                self.task.cancel()
+            if self.activity and self.activity.root is not asyncio.current_task():
+                self.activity.root.cancel()
 
     def _spared(self) -> bool:
         """A superseded handler goes on until its running steps have ended."""

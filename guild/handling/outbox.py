@@ -37,18 +37,10 @@ class Send(NamedTuple):
 
 
 class Outbox:
-    journal: Journal | None = None
-    """Set from the first checkpoint on, and in a replay."""
-    errors: ErrorTrail | None = None
-    """For sends that are made on an error's way out, before there is a journal."""
-    next_slot = 0
-    handed_on = False
-    """Whether somebody else is to answer the request."""
-    slept: str | None = None
-    """The timer of the last sleep, from which the conversation's limits count afresh."""
-    pieces = 0
-    """How many pieces of the answer have been streamed."""
-    _queued_bytes = 0
+    __slots__ = (
+        "_queued_bytes", "_sends", "address", "effects", "errors", "handed_on", "head", "journal", "life",
+        "next_slot", "pieces", "services", "settings", "slept",
+    )  # fmt: skip
 
     def __init__(self, head: Head, address: str, services: Services, life: Lifecycle) -> None:
         """`head` is that of the message in hand, and `address` that of the instance that handles it."""
@@ -57,6 +49,17 @@ class Outbox:
         self.services = services
         self.settings = services.settings
         self.life = life
+        self.journal: Journal | None = None
+        """Set from the first checkpoint on, and in a replay."""
+        self.errors: ErrorTrail | None = None
+        """For sends that are made on an error's way out, before there is a journal."""
+        self.handed_on = False
+        """Whether somebody else is to answer the request."""
+        self.slept: str | None = None
+        """The timer of the last sleep, from which the conversation's limits count afresh."""
+        self.pieces = 0
+        """How many pieces of the answer have been streamed."""
+        self.next_slot = self._queued_bytes = 0
         self.effects: list[Effect] = []
         self._sends: list[tuple[int, str, str, bytes, bool, str, str]] = []
 
@@ -76,8 +79,9 @@ class Outbox:
 
     def admit(self, kind: str, target: str, body: bytes) -> tuple[int, bool]:
         """A send's slot, and whether it is new. The caller adds a new one's effect to `effects`."""
-        root, branch, site = self.is_root(), "", ""
-        self.life.check_alive()
+        root, branch, site, life = self.is_root(), "", "", self.life
+        if life.over or life.failing or life.interruption:
+            life.check_alive()
         if self.journal:
             call = Entry(-1, kind, target, derive_id(body.decode()), root, lenient=True)
             if sent := self.journal.claim(call):
@@ -121,8 +125,8 @@ class Outbox:
             raise DefinitionError(
                 f"The step {step!r} sends or waits, which a replay would skip. Do that after the step."
             )
-        task = self.life.task
-        return task is not None and asyncio.current_task(task.get_loop()) is task
+        activity = self.life.activity
+        return activity is not None and asyncio.current_task(activity.loop) is activity.root
 
     def child_head(self, message_id: str, name: str) -> Head:
         """The head of a message that the one in hand causes."""

@@ -32,8 +32,7 @@ Watch = Callable[["Run", Awaitable[Any]], Awaitable[Any]]
 
 
 class Run:
-    handler: Handler | None = None
-    checkpoints: Checkpoints | None = None
+    __slots__ = ("checkpoints", "delivery", "handler", "head", "instance", "life", "outbox", "services")
 
     def __init__(
         self, delivery: Delivery, instance: InstanceAccess, services: Services, activity: Activity | None
@@ -43,6 +42,8 @@ class Run:
         self.head = delivery.head
         self.instance = instance
         self.services = services
+        self.handler: Handler | None = None
+        self.checkpoints: Checkpoints | None = None
         self.life = Lifecycle(activity)
         self.outbox = Outbox(delivery.head, instance.address, services, self.life)
 
@@ -83,7 +84,9 @@ class Run:
         except BaseException as error:
             return await self._after_error(error, ctx)
         finally:
-            self._end()
+            life.over = True
+            if self.checkpoints:
+                self.checkpoints.close()
         actor.clean = True
         result = Finished("ok", outbox.effects, state)
         return self._with_clean_up(result) if self.checkpoints else result
@@ -223,8 +226,3 @@ class Run:
         if self.checkpoints and self.checkpoints.journal.stored:
             result.effects.append(self.checkpoints.discard)
         return result
-
-    def _end(self) -> None:
-        self.life.over = True
-        if self.checkpoints:
-            self.checkpoints.close()

@@ -16,6 +16,8 @@ _Task = asyncio.Task[Any]
 current: ContextVar["Activity | None"] = ContextVar("guild_activity", default=None)
 """Set in a handler's task, and so inherited by the tasks and callbacks that it starts."""
 
+_watchers: dict[asyncio.AbstractEventLoop, "LoopWatcher"] = {}
+
 _WATCHED = ("call_soon", "call_later", "call_at")
 
 # Functions in which a task waits for tasks that it has started, and for nothing else.
@@ -23,9 +25,7 @@ _JOINS = {("asyncio.taskgroups", "__aexit__"), ("guild.outbound.gathering", "gat
 
 
 class LoopWatcher:
-    """Shadows a loop's methods for as long as it has users. Get it from `of`."""
-
-    _watchers: dict[asyncio.AbstractEventLoop, "LoopWatcher"] = {}
+    """Shadows a loop's methods for as long as it has users."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.users = 0
@@ -37,13 +37,10 @@ class LoopWatcher:
             "call_at": _watch_timers(loop.call_at),
         }
         vars(loop).update(self._shadows)
-
-    @classmethod
-    def of(cls, loop: asyncio.AbstractEventLoop) -> "LoopWatcher":
-        return cls._watchers.get(loop) or cls._watchers.setdefault(loop, cls(loop))
+        _watchers[loop] = self
 
     def remove(self) -> None:
-        del self._watchers[self._loop]
+        del _watchers[self._loop]
         attributes = vars(self._loop)
         for name, shadow in self._shadows.items():
             # If somebody has wrapped a shadow meanwhile, it stays beneath theirs, where it does no harm.
@@ -55,7 +52,7 @@ class LoopWatcher:
 
 def _watch_callbacks(call_soon: Callable[..., Any]) -> Callable[..., Any]:
     def watched(callback: Any, *args: Any, context: Any = None) -> Any:
-        handle = call_soon(callback, *args, context=context)
+        handle = call_soon(callback, *args, context=context) if args else call_soon(callback, context=context)
         if activity := current.get() if context is None else context.get(current):
             activity.note_callback(callback)
         return handle
@@ -76,25 +73,42 @@ def _watch_timers(set_timer: Callable[..., Any]) -> Callable[..., Any]:
 class Activity:
     """What one handler has going on in the event loop: its tasks, its timers and its callbacks."""
 
-    stirred = False
-    """Set whenever one of its callbacks is scheduled."""
-    on_stir: Callable[[], None] | None = None
-    used = False
-    """Whether it has started a task or a timer, which might outlive the handler."""
-    _watcher: LoopWatcher | None = None
-    _prune_at = 16
+    __slots__ = (
+        "_prune_at",
+        "_started",
+        "_timers",
+        "_watcher",
+        "branches",
+        "loop",
+        "on_stir",
+        "root",
+        "stirred",
+        "used",
+    )
 
-    def __init__(self, root: _Task) -> None:
-        self.root = root
+    root: _Task
+    """The handler's own task, which its maker sets before that task starts."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        """It is watched from the start."""
+        self.loop = loop
+        self.stirred = False
+        """Set whenever one of its callbacks is scheduled."""
+        self.on_stir: Callable[[], None] | None = None
+        self.used = False
+        """Whether it has started a task or a timer, which might outlive the handler."""
+        self._watcher: LoopWatcher | None = None
+        self._prune_at = 16
         self.branches: dict[_Task, str] = {}
         """Its other unfinished tasks. `2.1` names the first task that the handler's second task started."""
         self._started: dict[_Task | None, int] = {}
         self._timers: list[asyncio.Handle] = []
+        self.watch()
 
     def watch(self) -> None:
         """Call it before the handler's code may run."""
         if self._watcher is None:
-            self._watcher = LoopWatcher.of(self.root.get_loop())
+            self._watcher = _watchers.get(self.loop) or LoopWatcher(self.loop)
             self._watcher.users += 1
 
     def unwatch(self) -> None:
@@ -126,7 +140,7 @@ class Activity:
         if task is self.root:
             return ""
         if (name := self.branches.get(task)) is None:
-            parent = asyncio.current_task(task.get_loop())
+            parent = asyncio.current_task(self.loop)
             parent = parent if parent in self.branches else None
             number = self._started[parent] = self._started.get(parent, 0) + 1
             name = self.branches[task] = f"{self.branches[parent]}.{number}" if parent else str(number)

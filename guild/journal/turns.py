@@ -50,7 +50,7 @@ class Turns:
         self.replay = replay
         self._runner = runner
         self._activity = activity
-        self._loop = activity.root.get_loop()
+        self._loop = activity.loop
         self._waits: dict[str, _Wait] = {}
         """The tasks that wait for a result, by the field that will record their turn."""
         self._offers: dict[str, Any] = {}

@@ -67,15 +67,13 @@ class Batch(Effects):
         self.schedule(timer_id, delay_ms, "deliver", agent=to.type, key=to.key, head=head, body=body.decode())
         self.add_member(self.keys.delayed(head["conv"]), timer_id)
 
-    def publish(
-        self, topic: str, source: str, head: Head, body: bytes, publisher: tuple[str, str] | None
-    ) -> None:
+    def publish(self, topic: str, source: str, head: Head, body: bytes, publisher: str | None) -> None:
         written = plain_json(head)
         log = self._topics.get(topic) or self._topics.setdefault(topic, self.keys.topic_log(topic))
         self.add_message(log, source, written, body)
-        for instance in subscribers(self.directory, topic, source, head.get("user")):
-            if instance != publisher:
-                self.deliver(*instance, written, body)
+        for agent, key in subscribers(self.directory, topic, source, head.get("user")):
+            if f"{agent}/{key}" != publisher:
+                self.deliver(agent, key, written, body)
 
     def answer(self, reply: Reply, name: str, body: bytes, cause: Head, sender: str | None = None) -> None:
         """Give a request its outcome, unless it has one. `cause` is the message that led to the outcome."""

@@ -32,9 +32,7 @@ class RecordingBatch(Batch):
             self._note(f"{agent}/{key}", read, body)
         super().deliver(agent, key, head, body)
 
-    def publish(
-        self, topic: str, source: str, head: Head, body: bytes, publisher: tuple[str, str] | None
-    ) -> None:
+    def publish(self, topic: str, source: str, head: Head, body: bytes, publisher: str | None) -> None:
         self._note(f"{topic}/{source}", head, body)
         super().publish(topic, source, head, body, publisher)
 

@@ -134,6 +134,8 @@ class Changes:
         undone = [change.removes for change in changes if change.removes]
         for delivery in undone:
             delivery.finished = False
+            self._inbox.count(delivery, -1)
+            self._inbox.hold(delivery)  # The index of conversations may have begun without it.
         self._mailbox.put_back(undone)
         # Those made before the agent was started have no state to go back to.
         self._actor.go_back_to(

@@ -38,8 +38,8 @@ class Inbox:
         self.held_back = False
         """It is not read on until what was last read has been sorted."""
         self.sleepers = Sleepers()
-        self.by_conversation: dict[str, dict[Delivery, None]] = {}
-        """The messages in memory, so that a cancel finds its own without looking at the others."""
+        self.by_conversation: dict[str, dict[Delivery, None]] | None = None
+        """The messages in memory, so that a cancel need not look at others. The first cancel starts it."""
         self.held = self.held_bytes = self.spilled = 0
         self._reads = services.reads
         self._clock = services.clock
@@ -49,15 +49,16 @@ class Inbox:
         """Note that a message is in memory."""
         self.held += 1
         self.held_bytes += len(delivery.body)
-        self.by_conversation.setdefault(delivery.head["conv"], {})[delivery] = None
+        if self.by_conversation is not None:
+            self.by_conversation.setdefault(delivery.head["conv"], {})[delivery] = None
 
     def let_go(self, delivery: Delivery) -> None:
         self.held -= 1
         self.held_bytes -= len(delivery.body)
-        others = self.by_conversation[delivery.head["conv"]]
-        del others[delivery]
-        if not others:
-            del self.by_conversation[delivery.head["conv"]]
+        if self.by_conversation and (others := self.by_conversation.get(delivery.head["conv"])):
+            others.pop(delivery, None)
+            if not others:
+                del self.by_conversation[delivery.head["conv"]]
 
     def count(self, delivery: Delivery, sign: int) -> None:
         """Stop or resume counting a message against the read-ahead, though it stays in memory."""

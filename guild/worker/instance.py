@@ -105,7 +105,7 @@ class Instance:
             mailbox.append(delivery.entry_id)
             self.inbox.spilled += 1
             return False
-        if head.get("control") == "forget":
+        if "control" in head and head["control"] == "forget":
             for earlier in [each for each in mailbox.loaded() if "control" not in each.head]:
                 self.overrule(earlier, CANCELLED)
         mailbox.append(delivery)
@@ -134,29 +134,30 @@ class Instance:
 
     # Running
 
-    async def _work(self) -> None:
+    async def _work(self, handlers: activity.Activity) -> None:
         """Handle a few messages in a row, since a task for each would cost more than most handlers do.
 
         The task ends as soon as a handler has left anything in it that the next one could notice.
         """
-        scheduler, mailbox, task = self._scheduler, self.mailbox, self.task
-        assert task
-        activity.current.set(handlers := activity.Activity(task))
-        handlers.watch()
+        scheduler, mailbox, task = self._scheduler, self.mailbox, handlers.root
+        activity.current.set(handlers)
         try:
             clean_context, started = contextvars.copy_context(), monotonic()
-            until = started + _BURST_SECONDS
-            for _ in range(_BURST_MESSAGES):
+            until, user = started + _BURST_SECONDS, None
+            for count in range(_BURST_MESSAGES):
                 if not mailbox or self.inbox.paused:
                     break
                 if isinstance(first := mailbox[0], bytes):
                     await self.inbox.refill(mailbox, has_room=min(self._shared.read_ahead.room()) > 0)
                     started = monotonic()
                     continue
-                if first.progress and self._stays_blocked(first):
-                    break
+                last_user, user = user, first.head.get("user")
+                if count and user != last_user:
+                    break  # Libraries keep sessions by task, and one user's must not serve another.
                 scheduler.last_to_run = self
                 if first.progress or self.inbox.suspects:
+                    if first.progress and self._stays_blocked(first):
+                        break
                     self._crash_mark = self._shared.poison.mark_for(first, self.inbox)
                 run = self.run = Run(first, self, self._services, handlers)
                 result = await run.execute(
@@ -183,6 +184,7 @@ class Instance:
                 raise
         finally:
             handlers.unwatch()
+            activity.current.set(None)  # The task and its activity are then freed without a collection.
             self._end_task()
 
     def _stays_blocked(self, first: Delivery) -> bool:
@@ -311,7 +313,8 @@ class Instance:
             self.active = False
         elif self.task is None:
             self._scheduler.working.add(self)
-            self.task = self._start(self._work())
+            handlers = activity.Activity(self._scheduler.loop)
+            self.task = handlers.root = self._start(self._work(handlers))
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """The caller is often another instance's task, whose context variables must not be inherited."""

@@ -93,7 +93,12 @@ class Partition:
     # News
 
     def cancel(self, conversation: str) -> None:
-        for delivery in list(self.inbox.by_conversation.get(conversation, ())):
+        if (index := self.inbox.by_conversation) is None:
+            index = self.inbox.by_conversation = {}
+            for instance in self.instances.values():
+                for delivery in instance.mailbox.loaded():
+                    index.setdefault(delivery.head["conv"], {})[delivery] = None
+        for delivery in list(index.get(conversation, ())):
             if not delivery.finished:
                 self.instances[delivery.key].overrule(delivery, CANCELLED)
         for key in self.inbox.sleepers.in_conversation(conversation):

@@ -1,5 +1,8 @@
 """The calls that queue a message for an agent or a topic. It leaves with the next commit."""
 
+from functools import lru_cache
+from operator import methodcaller
+
 import orjson
 
 from guild.core.blueprint import Blueprint
@@ -64,19 +67,26 @@ def publish(
     outbox: Outbox, topic: TopicId | str, message: object, on_behalf_of: Deferred | None = None
 ) -> str:
     name, body = encode(message, outbox.settings)
-    topic_id = as_topic_id(topic)
-    written = check_length(str(topic_id), outbox.settings.max_key_length)
+    topic_id, written = _parse_topic(
+        topic if isinstance(topic, str) else str(as_topic_id(topic)), outbox.settings.max_key_length
+    )
     slot, new = outbox.admit("publish", f"{name} to {written}", body)
     message_id = outbox.id_of(slot)
     if new:
-        head, (agent, _, key) = outbox.child_head(message_id, name), outbox.address.partition("/")
+        head = outbox.child_head(message_id, name)
         head["topic"] = written
         if on_behalf_of:
             _act_for(head, on_behalf_of)
         outbox.effects.append(
-            lambda batch: batch.publish(topic_id.type, topic_id.source, head, body, (agent, key))
+            methodcaller("publish", topic_id.type, topic_id.source, head, body, outbox.address)
         )
     return message_id
+
+
+@lru_cache(maxsize=4096)
+def _parse_topic(topic: str, max_length: int) -> tuple[TopicId, str]:
+    topic_id = as_topic_id(topic)
+    return topic_id, check_length(str(topic_id), max_length)
 
 
 def route(outbox: Outbox, agent_id: str, message: object) -> AgentId | TopicId | None:
