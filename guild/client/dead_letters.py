@@ -32,7 +32,7 @@ class DeadLetter:
     """The message as JSON data, or as text if it is not JSON."""
     reason: str
     """One of `failed`, `refused`, `no_handler`, `invalid`, `bad_state`, `runaway`, `crashed`,
-    `unknown_agent` and `unreadable`."""
+    `unknown_agent`, `broken_inbox` and `unreadable`."""
     error: str
     attempts: int
     at: datetime

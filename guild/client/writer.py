@@ -17,6 +17,7 @@ from guild.core.settings import MIB
 from guild.outbound.batch import Batch, Effect
 from guild.outbound.catalog import Catalog
 from guild.streams.broker import Broker
+from guild.streams.connect.refusals import wrong_type
 from guild.streams.link import NoReply
 from guild.streams.pipeline import settle
 from guild.streams.writer import BatchResult, Writer
@@ -134,6 +135,8 @@ class QueuedWriter:
                 _settle_applied(writes, details)
             elif status == "full":
                 self._refuse_overflow(writes, agent=details[0], room=int(details[1]))
+            elif status == "wrongtype":
+                self._refuse_users_of(details[0], writes, BrokerError(wrong_type(*details)))
             else:
                 fresh = await self._refresh()
 
@@ -174,6 +177,16 @@ class QueuedWriter:
                     settle(write.future, SendUncertain(f"{error} {advice}", key))
             writer.start_afresh()
             raise Unavailable(str(error)) from None
+
+    def _refuse_users_of(self, key: str, writes: list[_Write], error: BrokerError) -> None:
+        """Refuse the writes that need a broken key. If it is one that every batch needs, refuse all."""
+        users, agent = [], self._broker.keys.agent_of_inbox(key)
+        for write in writes:
+            self._build(write, batch := self._new_batch())
+            batch.seal()
+            users += [write] if key in batch.named or agent in batch.load else []
+        for write in users or writes:
+            settle(write.future, error)
 
     def _refuse_overflow(self, writes: list[_Write], agent: str, room: int) -> None:
         limit = self._catalog.settings.max_backlog

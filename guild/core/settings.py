@@ -71,7 +71,7 @@ class _Limits(_Group):
     max_key_length: int = Field(512, ge=8)
     """Characters in an instance key, topic, user id or idempotency key."""
     max_backlog: int = Field(1_000_000, ge=1)
-    """Unfinished messages of one agent, beyond which sends from outside are refused."""
+    """Unfinished and delayed messages of one agent, beyond which sends from outside are refused."""
     max_sends: int = Field(10_000, ge=1)
     """Sends, waits and steps in the handling of one message."""
     max_hops: int = Field(1000, ge=1)

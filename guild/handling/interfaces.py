@@ -13,6 +13,7 @@ from guild.core.settings import Settings
 from guild.handling.actor import Actor
 from guild.handling.mailbox import Delivery
 from guild.handling.policies import Budget
+from guild.outbound.backlogs import Backlogs
 from guild.outbound.batch import Effect
 from guild.outbound.catalog import Catalog
 from guild.outbound.clock import Clock
@@ -55,6 +56,7 @@ class Services:
     """Reports an error that no message is to blame for. The worker then stops all its runs."""
     is_worker_failure: Callable[[BaseException], bool]
     """Whether an error in a handler only means that the worker is starting over."""
+    backlogs: Backlogs | None = None
 
 
 class ChangeQueue(Protocol):

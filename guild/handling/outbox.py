@@ -39,7 +39,7 @@ class Send(NamedTuple):
 class Outbox:
     __slots__ = (
         "_queued_bytes", "_sends", "address", "effects", "errors", "handed_on", "head", "journal", "life",
-        "next_slot", "pieces", "services", "settings", "slept",
+        "next_slot", "own_work", "pieces", "services", "settings", "slept",
     )  # fmt: skip
 
     def __init__(self, head: Head, address: str, services: Services, life: Lifecycle) -> None:
@@ -59,6 +59,8 @@ class Outbox:
         """The timer of the last sleep, from which the conversation's limits count afresh."""
         self.pieces = 0
         """How many pieces of the answer have been streamed."""
+        self.own_work = 0
+        """How many detached or delayed messages it has sent to its own agent."""
         self.next_slot = self._queued_bytes = 0
         self.effects: list[Effect] = []
         self._sends: list[tuple[int, str, str, bytes, bool, str, str]] = []

@@ -4,7 +4,7 @@ Where a message goes depends on the directory. So callers keep an `Effect`, a fu
 writes to a batch, and the batch can be built again if the directory has changed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from time import time_ns
 from typing import Any
@@ -44,6 +44,8 @@ class Batch(Effects):
         self.settings = settings
         self.load: dict[str, int] = {}
         """How many messages each agent gets."""
+        self.broken: Mapping[str, str] = {}
+        """Inboxes that cannot take a message, each with the reason. Their messages become dead letters."""
         self._strict = strict
         self._topics: dict[str, str] = {}
         self._clients: dict[str, str] = {}
@@ -54,7 +56,12 @@ class Batch(Effects):
         if info is None:
             error = f"The agent {agent!r} was removed. Add it again, and retry this dead letter."
             return self.add_dead_letter(agent, key, written, body, reason="unknown_agent", error=error)
-        self.add_message(self.keys.inbox(agent, partition_of(key, info.partitions)), key, written, body)
+        inbox = self.keys.inbox(agent, partition_of(key, info.partitions))
+        if inbox in self.broken:
+            return self.add_dead_letter(
+                agent, key, written, body, reason="broken_inbox", error=self.broken[inbox]
+            )
+        self.add_message(inbox, key, written, body)
         self.load[agent] = self.load.get(agent, 0) + 1
         return None
 
@@ -64,6 +71,10 @@ class Batch(Effects):
             return
         # Timers that are due together fire in the order of their ids, so these start with the time.
         timer_id = f"{time_ns():x}{len(self.args):08x}{head['id']}"
+        info = self.directory[to.type] if self._strict else self.directory.agents.get(to.type)
+        if info and not info.proxy:  # A proxy has a reminder for every user, which is no backlog.
+            timer_id += f"@{to.type}"
+            self.load[to.type] = self.load.get(to.type, 0) + 1
         self.schedule(timer_id, delay_ms, "deliver", agent=to.type, key=to.key, head=head, body=body.decode())
         self.add_member(self.keys.delayed(head["conv"]), timer_id)
 

@@ -14,7 +14,7 @@ from guild.streams.connect.connector import Connector
 from guild.streams.keys import Keys
 from guild.streams.link import Link, ServerChanged
 from guild.streams.pipeline import Pipeline
-from guild.streams.scripts import script_command
+from guild.streams.scripts import script_command, writes
 from guild.streams.wire import Command
 
 Entry = tuple[bytes, list[bytes]]
@@ -99,6 +99,7 @@ class Broker:
             link.close()
 
     def script(self, name: str, keys: Sequence[str], args: Sequence[Any] = ()) -> Command:
+        keys = (*keys, self.keys.absent) if writes(name) else keys
         return script_command(name, keys, args, flags=self.connector.location.kind != "memory")
 
     def _run(self, name: str, keys: Sequence[str], *args: Any) -> asyncio.Future[Any]:

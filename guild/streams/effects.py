@@ -109,7 +109,7 @@ class Effects:
         self._add_many("HDEL", key, fields)
 
     def count(self, field: str, amount: int) -> None:
-        self._add("HINCRBY", self.keys.counts, field, str(amount))
+        self._add("count", self.keys.counts, field, str(amount))
 
     def raise_to(self, key: str, field: str, number: int) -> None:
         self._add("raise_to", key, field, str(number))

@@ -3,6 +3,9 @@
 Redis spends time on every stream that a blocking read names, each time it is called. So when there are
 many, a second reader takes the quiet ones, and the read of the busy ones stays short. A stream belongs to
 exactly one reader, and moves to the other only while its reader is between reads.
+
+XREAD cannot be bounded in bytes. So it is used only to wait for a few new entries. A reader that may be
+behind, as after a start or a pause, catches up with `lua/read.lua`, which is bounded.
 """
 
 import asyncio
@@ -18,8 +21,10 @@ from guild.streams.link import Link
 _BLOCK = 2.0
 _MOST_BUSY_STREAMS = 24  # Up to this many streams all stay with the busy reader.
 _QUIET_AFTER = 1.0
-_FIRST_COUNT, _MOST_COUNT = 32, 512
+_WAITING_COUNT, _CATCH_UP_COUNT = 32, 512
 _READ_BYTES = 8 * MIB
+
+_Streams = list[tuple[bytes, list[Entry]]]
 
 
 @dataclass(eq=False, slots=True)
@@ -43,7 +48,8 @@ class _Reader:
     feeds: dict[bytes, Feed] = field(default_factory=dict)
     reading: dict[bytes, Feed] | None = None
     """The feeds of the read in flight. It is None between reads, and once a wakeup has been sent."""
-    count: int = _FIRST_COUNT
+    behind: bool = True
+    count: int = _WAITING_COUNT
     wanted: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -85,13 +91,13 @@ class Follower:
 
     def _include_in_read(self, feed: Feed, reader: _Reader) -> None:
         reader.wanted.set()
+        reader.behind = True
         if reader.reading is not None and reader.reading.get(feed.stream) is not feed:
             reader.reading = None
             # If this fails, the read still ends within `_BLOCK`.
             self._broker.wake_reader(reader.wakeup_stream)
 
     async def _run(self, reader: _Reader) -> None:
-        wakeup = reader.wakeup_stream.encode()
         while True:
             if reader is self._busy:
                 self._move_quiet_feeds()
@@ -100,25 +106,44 @@ class Follower:
                 reader.wanted.clear()
                 await reader.wanted.wait()
                 continue
-            reader.reading = asked
-            cursors = [feed.cursor for feed in asked.values()]
-            options = ("COUNT", reader.count, "BLOCK", int(_BLOCK * 1000))
-            reply = await reader.link.call(
-                "XREAD", *options, "STREAMS", wakeup, *asked, reader.wakeup_cursor, *cursors, block=_BLOCK
-            )
-            reader.reading = None
-            now, size, longest = monotonic(), 0, 0
-            for stream, entries in reply or ():
-                if stream == wakeup:
-                    reader.wakeup_cursor = entries[-1][0]
-                elif (feed := asked[stream]) is reader.feeds.get(stream) and entries:
+            now_behind, reader.behind = reader.behind, False
+            streams = await (self._catch_up if now_behind else self._wait_for_entries)(reader, asked)
+            now = monotonic()
+            for stream, entries in streams:
+                if (feed := asked[stream]) is reader.feeds.get(stream) and entries:
                     feed.cursor, feed.heard_at = entries[-1][0], now
-                    size += sum([len(fields[-1]) for _, fields in entries])
-                    longest = max(longest, len(entries))
                     if reader is self._quiet:
                         self._assign(feed, self._busy)
+                    else:  # It goes last, so that a read that stops at its size begins elsewhere next time.
+                        reader.feeds[stream] = reader.feeds.pop(stream)
                     feed.sink(entries)
-            reader.count = _next_count(reader.count, longest, size)
+
+    async def _catch_up(self, reader: _Reader, asked: dict[bytes, Feed]) -> _Streams:
+        cursors = [feed.cursor for feed in asked.values()]
+        script = self._broker.script(
+            "read", list(map(bytes.decode, asked)), (_CATCH_UP_COUNT, _READ_BYTES, *cursors)
+        )
+        streams, more = await reader.link.call(*script)
+        reader.behind |= bool(more)
+        reader.count = _count_for(streams) or reader.count
+        return list(streams)
+
+    async def _wait_for_entries(self, reader: _Reader, asked: dict[bytes, Feed]) -> _Streams:
+        wakeup, cursors = reader.wakeup_stream.encode(), [feed.cursor for feed in asked.values()]
+        options = ("COUNT", reader.count, "BLOCK", int(_BLOCK * 1000))
+        reader.reading = asked
+        reply = await reader.link.call(
+            "XREAD", *options, "STREAMS", wakeup, *asked, reader.wakeup_cursor, *cursors, block=_BLOCK
+        )
+        reader.reading, streams = None, []
+        for stream, entries in reply or ():
+            if stream == wakeup:
+                reader.wakeup_cursor = entries[-1][0]
+            else:
+                streams.append((stream, entries))
+                reader.behind |= len(entries) == reader.count
+        reader.count = _count_for(streams) or reader.count
+        return streams
 
     def _move_quiet_feeds(self) -> None:
         if len(self._busy.feeds) > _MOST_BUSY_STREAMS or self._quiet.feeds:
@@ -130,7 +155,7 @@ class Follower:
                         self._assign(feed, self._quiet)
 
 
-def _next_count(count: int, longest: int, size: int) -> int:
-    """XREAD cannot be bounded in bytes, so the count follows the size of what the last read brought."""
-    wanted = min(count * 2, _MOST_COUNT) if longest == count else _FIRST_COUNT
-    return max(1, min(wanted, longest * _READ_BYTES // size)) if size else wanted
+def _count_for(streams: _Streams) -> int | None:
+    """How many entries of each stream the next XREAD may bring, going by the last of these."""
+    size = sum([len(entries[-1][1][-1]) + 1 for _, entries in streams if entries])
+    return max(1, min(_WAITING_COUNT, _READ_BYTES // size)) if size else None

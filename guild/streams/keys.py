@@ -47,6 +47,9 @@ class Keys:
         """Capped stream that tells workers what to look at again."""
         self.news = prefix + "news"
         """Capped stream that tells clients which logs have grown."""
+        self.absent = prefix + "absent"
+        """Never exists. Every script that writes names it last, so that a Cluster refuses the script up front
+        while the slot moves. Otherwise one that empties a key and then uses it again would fail halfway."""
 
     def inbox(self, agent: str, partition: int) -> str:
         """Stream of exactly the unfinished messages. Never trimmed."""
@@ -115,6 +118,10 @@ class Keys:
     def wakeup(self, reader_id: str) -> str:
         """Stream of one entry that ends a blocking read early. Expires within seconds."""
         return f"{self.prefix}nudge:{reader_id}"
+
+    def agent_of_inbox(self, key: str) -> str | None:
+        kind, _, rest = self.name_of(key).partition(":")
+        return rest.partition(":")[0] if kind == "inbox" else None
 
     def name_of(self, key: str) -> str:
         """A key without the guild's prefix, as `news` names it."""

@@ -17,6 +17,11 @@ def script_command(name: str, keys: Sequence[str], args: Sequence[Any], *, flags
     return ("EVALSHA", _digest(name, flags), len(keys), *keys, *args)
 
 
+@cache
+def writes(name: str) -> bool:
+    return "no-writes" not in _read(name).partition("\n")[0]
+
+
 def with_source(command: tuple[Any, ...]) -> tuple[Any, ...]:
     """The same command, in a form that works on a server that has not seen its script."""
     return ("EVAL", _sources[command[1]], *command[2:]) if command[0] == "EVALSHA" else command

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from guild.core.errors import BrokerError
 from guild.streams.broker import Broker
 from guild.streams.effects import Effects
+from guild.streams.health import wait_refusal
 from guild.streams.link import Link, NoReply
 
 
@@ -34,6 +36,7 @@ class Writer:
         self.link = link
         self.ttl_ms = ttl_ms
         self._broker = broker
+        self._can_wait = False
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -82,6 +85,10 @@ class Writer:
     async def _run(
         self, script: str, effects: Effects, version: str, first: Any, second: Any, replicas: int = 0
     ) -> BatchResult:
+        if replicas and not self._can_wait:
+            if refusal := await wait_refusal(self._broker):
+                raise BrokerError(f"Nothing was sent, since settings.wait_replicas needs WAIT. {refusal}")
+            self._can_wait = True
         self.number += 1
         command = self._broker.script(
             script,

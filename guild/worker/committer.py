@@ -11,7 +11,7 @@ import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import orjson
 
@@ -22,11 +22,15 @@ from guild.handling.results import FORGOTTEN
 from guild.outbound.batch import Batch, Effect
 from guild.outbound.catalog import Catalog
 from guild.streams.broker import entry_order
+from guild.streams.connect.refusals import wrong_type
 from guild.streams.keys import Keys
 from guild.streams.link import ServerChanged
 from guild.streams.pipeline import settle
 from guild.streams.writer import Fence, Writer
 from guild.worker.inbox import Inbox
+
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
 
 _MOST_CHANGES, _MOST_BYTES = 2048, 4 * MIB
 
@@ -67,12 +71,17 @@ class Committer:
         keys: Keys,
         catalog: Catalog,
         observer: Observer | None,
+        log: "FilteringBoundLogger",
         *,
         on_batch: Callable[[], None],
         on_cancelled: Callable[[set[str]], None],
     ) -> None:
         """`on_batch` follows each commit. `on_cancelled` gets the conversations that Redis refused."""
         self.queue: list[Change] = []
+        self.stalled = False
+        """Whether it is waiting for an operator to mend a key."""
+        self._broken: dict[str, str] = {}
+        self._log = log
         self._writer = writer
         self._keys = keys
         self._catalog = catalog
@@ -111,6 +120,7 @@ class Committer:
         catalog, observer = self._catalog, self._observer
         batch_class = observer.batch_class if observer else Batch
         batch = batch_class(self._keys, catalog.directory, catalog.settings, strict=False)
+        batch.broken = self._broken
         count, fences, conversations = build_commit(self.queue, batch)
         status, details = await self._writer.commit(
             batch, catalog.version, fences=fences, conversations=conversations
@@ -118,14 +128,33 @@ class Committer:
         if status == "ok":
             if observer:
                 observer.committed(batch, details)
-            changes, self.queue = self.queue[:count], self.queue[count:]
+            changes, self.queue, self._broken, self.stalled = (
+                self.queue[:count],
+                self.queue[count:],
+                {},
+                False,
+            )
             self._confirm(changes, details)
         elif status == "stale":
             await catalog.refresh()
         elif status == "cancelled":
             self._refuse(set(details))
+        elif status == "wrongtype":
+            await self._work_around(details[0], wrong_type(*details))
         else:
             raise ServerChanged(f"A commit was refused: {status} {' '.join(details)}.")
+
+    async def _work_around(self, key: str, problem: str) -> None:
+        """Messages for a broken inbox become dead letters. Any other key must be mended first."""
+        if self._keys.agent_of_inbox(key) and key not in self._broken:
+            self._broken[key] = problem
+            self._log.error("Messages for an inbox become dead letters", why=problem)
+            return
+        if not self.stalled:
+            self.stalled = True
+            self._log.error("Cannot commit; trying again every second", why=problem)
+        self._broken = {}
+        await asyncio.sleep(1)
 
     def _confirm(self, changes: list[Change], failed_guards: list[str]) -> None:
         for change in changes:

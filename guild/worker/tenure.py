@@ -20,6 +20,7 @@ from guild.handling.interfaces import Services
 from guild.handling.observer import Observer
 from guild.handling.policies import Budget
 from guild.handling.threads import allow_threads
+from guild.outbound.backlogs import Backlogs
 from guild.outbound.catalog import Catalog
 from guild.outbound.clock import Clock
 from guild.outbound.declarations import Hosting
@@ -73,6 +74,7 @@ class Tenure:
         self._catalog = catalog = Catalog(broker, settings)
         self._follower = Follower(broker)
         self._writer = Writer(broker, broker.link(), milliseconds(10 * settings.lease + 60))
+        self._backlogs = Backlogs(broker, settings.max_backlog, log)
         self.clock = Clock()
         self.cancelled: set[str] = set()
         self.tasks = tasks = TaskScope(on_failure=self._pause)
@@ -85,6 +87,7 @@ class Tenure:
             reads=WorkerReads(broker),
             router=router,
             budget=Budget(settings),
+            backlogs=self._backlogs,
             cancelled=self.cancelled,
             journals={},
             log=log,
@@ -93,7 +96,13 @@ class Tenure:
             is_worker_failure=tasks.explains,
         )
         self.committer = Committer(
-            self._writer, broker.keys, catalog, observer, on_batch=self._regulate, on_cancelled=self._cancel
+            self._writer,
+            broker.keys,
+            catalog,
+            observer,
+            log,
+            on_batch=self._regulate,
+            on_cancelled=self._cancel,
         )
         self._timers = Timers(broker, self.clock, self.committer, log)
         self._roster = RosterEntry(
@@ -127,7 +136,9 @@ class Tenure:
 
     @property
     def healthy(self) -> bool:
-        return self._roster.alive and not (self.tasks.failed.done() or self._broker.failing)
+        return self._roster.alive and not (
+            self.tasks.failed.done() or self._broker.failing or self.committer.stalled
+        )
 
     # Starting and stopping
 
@@ -161,6 +172,7 @@ class Tenure:
     async def end(self, *, leaving: bool) -> None:
         """Stop everything. What was not committed is done again by the partitions' next owners."""
         cancelled = self.tasks.cancel()
+        self._backlogs.close()
         try:
             await self._leases.abandon()
             await cancelled

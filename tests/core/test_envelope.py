@@ -77,8 +77,8 @@ def test_a_damaged_head_is_read_or_refused(position, length, damage):
     read_or_refuse(entry(bytes(head)))
 
 
-def test_a_field_that_a_later_release_adds_is_ignored():
-    assert read_entry(entry(PLAIN | {"priority": 1}))[1] == PLAIN
+def test_a_field_that_a_later_release_adds_is_kept():
+    assert read_entry(entry(PLAIN | {"priority": 1}))[1] == PLAIN | {"priority": 1}
 
 
 @pytest.mark.parametrize("head", [PLAIN | {"v": FORMAT + 1}, {"v": FORMAT + 1, "laid out": "otherwise"}])

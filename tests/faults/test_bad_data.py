@@ -52,7 +52,7 @@ async def dead_letters_after(entries, server):
 async def test_entries_that_cannot_be_handled_become_dead_letters_and_the_next_message_is_handled(
     redis_url, redis_server
 ):
-    foreign = [{b"\xff": b"\xfe\x00"}, entry(body='{"amount":'), entry(type="Subtract"), entry(v=2)]
+    foreign = [{b"\xff": b"\xfe\x00"}, entry(body='{"amount":'), entry(type="Subtract"), entry(v=3)]
     letters = await dead_letters_after(foreign, redis_server)
 
     assert len(letters) == 4
@@ -60,7 +60,7 @@ async def test_entries_that_cannot_be_handled_become_dead_letters_and_the_next_m
         ("unreadable", "does not have the fields key, head and body", "\\xff \\xfe\x00"),
         ("invalid", "Invalid JSON", '{"amount":'),
         ("no_handler", "no handler for Subtract", {}),
-        ("unreadable", "it has format 2, and this release reads 1", {}),
+        ("unreadable", "it has format 3, and this release reads 1", {}),
     ]:
         assert [(each.reason, each.payload) for each in letters if words in each.error] == [(reason, payload)]
 

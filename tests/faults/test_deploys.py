@@ -153,7 +153,7 @@ async def test_a_newer_storage_format_is_refused_and_left_as_it_is(redis_url, re
         await send_numbers(client, range(3))
     upgrade_the_format(redis_server)
     before = everything()
-    with pytest.raises(BrokerError, match="storage format 2, and this release of Guild reads format 1"):
+    with pytest.raises(BrokerError, match="storage format 3, and this release of Guild reads format 1"):
         await opening(relay_spec(), redis_url).__aenter__()
     assert everything() == before
 
@@ -166,7 +166,7 @@ async def test_a_running_worker_stops_when_the_storage_format_becomes_newer(
         worker = processes.worker(old, url=redis_url)
         async with Guild.connect(old, redis_url) as client:
             upgrade_the_format(redis_server)
-            with pytest.raises(BrokerError, match="storage format 2"):
+            with pytest.raises(BrokerError, match="storage format 3"):
                 await send_numbers(client, [0], ["a"])
         assert worker.wait() == 1
-        assert "storage format 2" in worker.stderr
+        assert "storage format 3" in worker.stderr

@@ -36,6 +36,7 @@ _OF_THE_SERVER = {
     "NOAUTH": "wants a new login. Check the URL, as in redis://user:password@host.",
 }
 _REMEDIES = {
+    "WRONGTYPE": "Something else has overwritten one of the guild's keys. Delete or rename that key.",
     r"(unknown command|permissions to run the) .wait\b": "Allow WAIT, or set settings.wait_replicas to 0.",
     r"unknown command .eval": "Guild needs Lua scripts. Turn EVAL and EVALSHA on, or use another server.",
     r"unknown command .sentinel": "It is no sentinel. List the sentinels in the URL, or use redis://.",
@@ -58,8 +59,17 @@ def rejection_in(reply: object) -> Rejection | None:
 def explain(error: ReplyError) -> str:
     """Redis's reason for refusing one command, followed by the remedy if there is a known one."""
     reason = str(error).partition(", with args beginning")[0]  # The arguments may be a user's data.
+    if found := re.search(r"WRONGTYPE (guild:\S+) (\S+) (\w+)", reason):
+        return wrong_type(*found.groups())
     remedies = (remedy for words, remedy in _REMEDIES.items() if re.search(words, reason, re.IGNORECASE))
     return f"{reason.rstrip('.')}. {remedy}" if (remedy := next(remedies, None)) else reason
+
+
+def wrong_type(key: str, found: str, right: str) -> str:
+    return (
+        f"The key {key} is a {found}, and Guild keeps a {right} there, so nothing was written. "
+        "Something else has overwritten it. Delete or rename that key."
+    )
 
 
 def refused_login(error: ReplyError, remedy: str, *, lasting: bool) -> Rejection:

@@ -4,6 +4,7 @@
 -- KEYS     heartbeats, leases
 -- ARGV     worker id, tenure id, lease fields…
 -- Returns  per lease taken: {field, lease, 1 if its last holder never released it}
+--include check_types
 --include clock
 local heartbeats, leases = unpack(KEYS)
 local worker, tenure = ARGV[1], ARGV[2]

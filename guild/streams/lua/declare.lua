@@ -5,6 +5,7 @@
 -- ARGV     the version read, the new version, format, the guild's description,
 --          then pairs of agent id and `AgentInfo` ("" removes it)
 -- Returns  "ok", "stale", or a key that should have held nothing
+--include check_types
 --include notify
 local meta, directory, signals = KEYS[1], KEYS[2], KEYS[3]
 
@@ -14,7 +15,7 @@ if version == ARGV[2] then
 elseif version ~= ARGV[1] then
   return 'stale'
 end
-for i = 4, #KEYS do
+for i = 4, #KEYS - 1 do
   local kind = redis.call('TYPE', KEYS[i])['ok']
   if kind ~= 'none' and (kind ~= 'stream' or redis.call('XLEN', KEYS[i]) > 0) then
     return KEYS[i]

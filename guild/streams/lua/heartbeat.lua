@@ -6,6 +6,7 @@
 --          then, only to join or to change what it hosts: its `WorkerInfo` and an id for this start
 -- Returns  "lost" if this is not that generation, "expired" if the worker was given up, else
 --          {guild time, skew, directory version, roster number, start id, first timer's due time}
+--include check_types
 --include clock
 --include notify
 local meta, heartbeats, workers, signals, timers, writer = unpack(KEYS)

@@ -3,6 +3,7 @@
 --
 -- KEYS  meta, heartbeats, workers, signals
 -- ARGV  worker id
+--include check_types
 --include notify
 local meta, heartbeats, workers, signals = unpack(KEYS)
 

@@ -4,13 +4,14 @@
 -- KEYS     dead, counts, cancelled
 -- ARGV     how long a dead letter is kept (ms)
 -- Returns  {dead letters removed, cancels still remembered}
+--include check_types
 --include clock
 local dead, counts, cancelled = unpack(KEYS)
 local now = digits(server_time())
 
 local expired = redis.call('XTRIM', dead, 'MINID', digits(math.max(server_time() - ARGV[1], 0)))
 if expired > 0 then
-  redis.call('HINCRBY', counts, ':dead_expired', expired)
+  redis.pcall('HINCRBY', counts, ':dead_expired', expired)
 end
 redis.call('ZREMRANGEBYSCORE', cancelled, '-inf', now)
 return { expired, redis.call('ZCARD', cancelled) }

@@ -9,6 +9,7 @@
 -- A name in capitals is that Redis command. A guard that fails skips everything up to its `end`.
 --include clock
 --include notify
+--include types
 local META, WRITER, TIMERS, TIMER_DATA, SIGNALS, NEWS, WAITING, CANCELLED, LEASES = unpack(KEYS, 1, 9)
 
 local PAUSED = 1e13 -- further off than any real due time
@@ -19,9 +20,21 @@ local function notify_later(stream, name)
   table.insert(notifications[stream], name)
 end
 
+-- The id of a delayed send's timer ends with "@" and its recipient, whose backlog it counts towards.
+local function count_delayed(id, change)
+  local agent = string.match(id, '@(.+)')
+  if agent and redis.call('HINCRBY', META, 'delayed:' .. agent, change) <= 0 then
+    redis.call('HDEL', META, 'delayed:' .. agent)
+  end
+end
+
 local function remove_timer(id)
   redis.call('HDEL', TIMER_DATA, id)
-  return redis.call('ZREM', TIMERS, id) == 1
+  local removed = redis.call('ZREM', TIMERS, id) == 1
+  if removed then
+    count_delayed(id, -1)
+  end
+  return removed
 end
 
 -- Workers learn of far timers from their heartbeat.
@@ -114,7 +127,9 @@ end
 
 -- Never postpones a timer that is already set.
 function effects.set_timer(_, id, delay, data)
-  redis.call('ZADD', TIMERS, 'LT', digits(guild_time(META) + delay), id)
+  if redis.call('ZADD', TIMERS, 'LT', digits(guild_time(META) + delay), id) == 1 then
+    count_delayed(id, 1)
+  end
   redis.call('HSET', TIMER_DATA, id, data)
   announce_timer(id, tonumber(delay))
 end
@@ -177,10 +192,18 @@ function effects.list_until(index, name, ttl)
   redis.call('PEXPIRE', index, ttl)
 end
 
+-- Statistics must never fail a commit, even if somebody has edited or removed a part of them.
+function effects.count(counts, field, amount)
+  redis.pcall('HINCRBY', counts, field, amount)
+end
+
 -- An entry's id is the count of all rows so far, which lets the log be capped by rows.
 function effects.log(stream, count, keep, rows)
-  local total = redis.call('HINCRBY', META, 'logged', count)
-  redis.call('XADD', stream, 'MINID', digits(math.max(total - keep + 1, 0)), digits(total) .. '-0', 'rows', rows)
+  local total = redis.pcall('HINCRBY', META, 'logged', count)
+  if type(total) == 'number' then
+    local oldest = digits(math.max(total - keep + 1, 0))
+    redis.pcall('XADD', stream, 'MINID', oldest, digits(total) .. '-0', 'rows', rows)
+  end
 end
 
 local function read_effects()
@@ -230,7 +253,7 @@ local function apply()
   return table.concat(reply, ' ')
 end
 
--- Scripts do not roll back, so `check` runs before the first write. It gets the number of the
+-- Scripts do not roll back, so all checks run before the first write. `check` gets the number of the
 -- writer's last batch, and returns a refusal or nil. A repeat gets the first call's reply, whatever
 -- that was, so a late copy of a refused batch cannot be applied either.
 local function run_batch(check)
@@ -240,8 +263,11 @@ local function run_batch(check)
   if number < last then
     return 'old'
   elseif number > last then
-    local stale = redis.call('HGET', META, 'version') ~= ARGV[3]
-    reply = check(last) or (stale and 'stale') or apply()
+    local wrong = wrong_type()
+    reply = (wrong and 'wrongtype ' .. wrong)
+      or check(last)
+      or (redis.call('HGET', META, 'version') ~= ARGV[3] and 'stale')
+      or apply()
   end
   -- A repeat writes too, which gives a WAIT that follows it something to wait for.
   redis.call('SET', WRITER, ARGV[1] .. ' ' .. reply, 'PX', ARGV[2])
