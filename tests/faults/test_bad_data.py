@@ -60,7 +60,7 @@ async def test_entries_that_cannot_be_handled_become_dead_letters_and_the_next_m
         ("unreadable", "does not have the fields key, head and body", "\\xff \\xfe\x00"),
         ("invalid", "Invalid JSON", '{"amount":'),
         ("no_handler", "no handler for Subtract", {}),
-        ("unreadable", "it has format 3, and this release reads 1", {}),
+        ("unreadable", "it has format 3, and this release reads 2", {}),
     ]:
         assert [(each.reason, each.payload) for each in letters if words in each.error] == [(reason, payload)]
 

@@ -140,7 +140,7 @@ async def test_state_migrates_in_a_validator_when_its_instance_is_next_used(redi
 
 
 def upgrade_the_format(server):
-    server.call("HSET", "guild:{test}:meta", "format", 2, "version", "from-a-later-release")
+    server.call("HSET", "guild:{test}:meta", "format", 3, "version", "from-a-later-release")
 
 
 @pytest.mark.parametrize("opening", [Guild.run, Guild.connect])
@@ -153,7 +153,7 @@ async def test_a_newer_storage_format_is_refused_and_left_as_it_is(redis_url, re
         await send_numbers(client, range(3))
     upgrade_the_format(redis_server)
     before = everything()
-    with pytest.raises(BrokerError, match="storage format 3, and this release of Guild reads format 1"):
+    with pytest.raises(BrokerError, match="storage format 3, and this release of Guild reads format 2"):
         await opening(relay_spec(), redis_url).__aenter__()
     assert everything() == before
 

@@ -256,3 +256,43 @@ async def test_wait_for_times_out_while_it_searches_a_long_queue(redis_url):
         await asyncio.gather(*(guild.send("main", Go(text="queued")) for _ in range(3000)))
         await guild.send("main", Resume())
         assert await answer.result() == "timed out"
+
+
+async def test_a_cancelled_wait_leaves_its_message_in_the_queue(url):
+    async def script(state, message, ctx):
+        if message.text:
+            return state.texts.append(message.text)
+        await ctx.wait_for(Note)
+        waits = [asyncio.create_task(ctx.wait_for(cls)) for cls in (Go, Resume)]
+        done, (loser,) = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        loser.cancel()
+        return state.texts.append(type(done.pop().result()).__name__)
+
+    async with Guild.run(guild_of(script), url) as guild:
+        for message in (Go(), Resume(), Go(text="still here"), Note()):
+            await guild.send("main", message)
+        await guild.wait_idle()
+        assert await notes(guild, "main") == ["Resume", "still here"]
+
+
+async def test_the_handler_goes_on_only_once_a_cancelled_step_has_unwound(url):
+    started, events = asyncio.Event(), []
+
+    async def slow():
+        try:
+            started.set()
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0.02)
+            events.append("unwound")
+
+    async def script(state, message, ctx):
+        loser = asyncio.create_task(ctx.step("slow", slow))
+        await ctx.step("quick", started.wait)
+        loser.cancel()
+        await asyncio.wait([loser])
+        events.append("went on")
+
+    async with Guild.run(guild_of(script), url) as guild:
+        await guild.ask("main", Go())
+    assert events == ["unwound", "went on"]
