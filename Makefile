@@ -131,7 +131,7 @@ test-servers: .venv/.installed-dev server $(SERVERS) $(NEWEST) $(OTHER_PYTHON)
 .tools/python-%/bin/python:
 	$(FETCH) python=$*
 
-# 10,000 waiting handlers in one worker. For fewer: make bench-waiting ARGS="--waiting 100"
+# 100,000 and then 1,000,000 waiting handlers in one worker. For fewer: make bench-waiting ARGS="--waiting 20000"
 .PHONY: bench-waiting
 bench-waiting: .venv/.installed-dev server
 	$(BIN)/python -m tests.bench.waiting $(ARGS)

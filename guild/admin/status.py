@@ -39,8 +39,9 @@ class AgentStatus:
     id: str
     workers: int
     backlog: int
-    """Unfinished messages: queued, running, retrying and waiting."""
+    """Unfinished messages: queued, running, retrying, waiting and parked."""
     waiting: int
+    parked: int
     retrying: int
     oldest_at: datetime | None
     senders: list[str]
@@ -69,12 +70,16 @@ class Status:
     stuck: list[Stuck]
     """The most pressing kind first, and within a kind the oldest."""
     more_stuck: int
-    """Retrying and waiting messages that `stuck` leaves out."""
+    """Parked, retrying and waiting messages that `stuck` leaves out."""
     waiting: int
+    parked: int
+    """Those among the handlers that were read. One that was not read counts as `waiting`."""
+    unread: int
+    """How many waiting or parked handlers were not read, because there are too many."""
     dead_letters: int
     expired_dead_letters: int
     sampled: bool
-    """There were too many to read, so an agent's `waiting`, `retrying` or `dead_letters` may be too low."""
+    """There were too many to read, so an agent's counts of messages by state may be too low."""
 
 
 async def read_status(connection: Connection, guild_id: str, *, most: int, slow_after: float) -> Status:
@@ -92,7 +97,8 @@ async def read_status(connection: Connection, guild_id: str, *, most: int, slow_
     retries, retrying, retries_sampled = await _retries(inboxes, waiting, most)
 
     workers = sorted(map(WorkerInfo.model_validate_json, described), key=lambda worker: worker.id)
-    waits = Counter(message.agent.partition("/")[0] for message in waiting.values())
+    waits = Counter((message.agent.partition("/")[0], message.state) for message in waiting.values())
+    parked = sum(message.state == "parked" for message in waiting.values())
     dead = Counter(letter.agent.type for letter in letters)
     limits = {
         "lease": timedelta(seconds=connection.settings.lease),
@@ -106,7 +112,8 @@ async def read_status(connection: Connection, guild_id: str, *, most: int, slow_
             id=agent.id,
             workers=len(hosts),
             backlog=sum(inbox.length for inbox in own),
-            waiting=waits[agent.id],
+            waiting=waits[agent.id, "waiting"],
+            parked=waits[agent.id, "parked"],
             retrying=retrying[agent.id],
             oldest_at=min(filter(None, (front.first_arrived_at for front in own.values())), default=None),
             senders=sorted(
@@ -136,7 +143,9 @@ async def read_status(connection: Connection, guild_id: str, *, most: int, slow_
         agents=agents,
         stuck=sorted(found, key=lambda each: get_args(stuck.Kind).index(each.kind)),
         more_stuck=max(retrying.total() - most, 0) + max(waiting_total - most, 0),
-        waiting=waiting_total,
+        waiting=max(waiting_total - parked, 0),
+        parked=parked,
+        unread=max(waiting_total - MOST_RECORDS, 0),
         dead_letters=dead_total,
         expired_dead_letters=counts[""].get("dead_expired", 0),
         sampled=retries_sampled or len(waiting) == MOST_RECORDS or len(letters) < dead_total,

@@ -1,4 +1,4 @@
-"""Messages that are still in an inbox, and why: they are queued, being retried, or their handler waits."""
+"""Messages that are still in an inbox, and why: they are queued, retrying, waiting or parked."""
 
 import asyncio
 from collections.abc import Iterable, Sequence
@@ -13,6 +13,7 @@ from guild.client.connection import Connection
 from guild.core.envelope import Head, read_entry
 from guild.core.errors import InvalidMessage
 from guild.handling.mailbox import Progress
+from guild.journal.replay import ADVICE
 from guild.outbound.clock import moment
 from guild.streams.broker import Entry, entry_order
 from guild.streams.commands import instances, logs
@@ -139,8 +140,14 @@ def _read_wait(record: bytes) -> Unfinished:
         state="parked" if "mismatch" in stored else "waiting",
         since=moment(stored["since"]),
         until=moment(deadline) if deadline else None,
-        why=stored.get("mismatch") or f"Waits for {', and for '.join(dict.fromkeys(awaited))}.",
+        why=without_advice(stored.get("mismatch", ""))
+        or f"Waits for {', and for '.join(dict.fromkeys(awaited))}.",
     )
+
+
+def without_advice(mismatch: str) -> str:
+    """A mismatch's two calls. The advice is the same for all, so a report gives it once."""
+    return mismatch.removesuffix(ADVICE).rstrip()
 
 
 def _awaited(kind: str, target: str) -> str:

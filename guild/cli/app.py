@@ -7,6 +7,7 @@ import typer
 from guild.cli import logs, output, shutdown
 from guild.cli.commands import (
     chat,
+    check,
     dead,
     gateway,
     graph,
@@ -35,6 +36,7 @@ _MEND = "Mend it"
 
 app.command(rich_help_panel=_RUN)(init.init)
 app.command(rich_help_panel=_RUN)(validate.validate)
+app.command(rich_help_panel=_RUN)(check.check)
 app.command(rich_help_panel=_RUN)(run.run)
 app.command(rich_help_panel=_RUN)(run.worker)
 app.command(rich_help_panel=_RUN)(gateway.gateway)

@@ -12,7 +12,7 @@ from guild.core.errors import ReplayMismatch
 from guild.journal.entries import Entry, Turn
 from guild.journal.error_trail import call_site, same_site
 
-_ADVICE = (
+ADVICE = (
     "A handler must make the same calls on every run: take times and ids from ctx.now() and ctx.uuid(), "
     "put anything else that can vary in a ctx.step(), and put a change of its code behind ctx.patched()."
 )
@@ -162,4 +162,4 @@ class Replay:
             what = f"called {call} with other content than the first time"
         else:
             what = f"{f'called {call}' if isinstance(call, Entry) else call} where it had called {recorded}"
-        return ReplayMismatch(f"The handler ran again, and {what}. {_ADVICE}")
+        return ReplayMismatch(f"The handler ran again, and {what}. {ADVICE}")

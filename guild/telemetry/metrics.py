@@ -23,8 +23,12 @@ _OF_HOSTED: dict[str, tuple[str, Callable[[HostedAgent], int]]] = {
     "running": ("Handlers that hold a concurrency slot.", lambda hosted: len(hosted.scheduler.working)),
     "runnable": ("Instances that wait for a concurrency slot.", lambda hosted: len(hosted.scheduler.ready)),
     "blocked": (
-        "Instances that wait for an answer, a retry or newer code.",
+        "Instances in memory that wait for an answer, a retry or newer code.",
         lambda hosted: len(hosted.scheduler.blocked),
+    ),
+    "sleeping": (
+        "Waiting or parked handlers that are not in memory.",
+        lambda hosted: sum(len(each.inbox.sleepers.records) for each in hosted.partitions.values()),
     ),
     "instances": (
         "Instances in memory.",
@@ -33,8 +37,12 @@ _OF_HOSTED: dict[str, tuple[str, Callable[[HostedAgent], int]]] = {
 }
 _OF_AGENT: dict[str, tuple[str, Callable[[AgentStatus], int]]] = {
     "workers": ("Live workers that host the agent.", lambda agent: agent.workers),
-    "backlog": ("Unfinished messages: queued, running, retrying and waiting.", lambda agent: agent.backlog),
+    "backlog": (
+        "Unfinished messages: queued, running, retrying, waiting and parked.",
+        lambda agent: agent.backlog,
+    ),
     "waiting": ("Handlers that wait.", lambda agent: agent.waiting),
+    "parked": ("Messages whose handlers no longer match their journals.", lambda agent: agent.parked),
     "retrying": ("Messages that failed and will be tried again.", lambda agent: agent.retrying),
     "dead_letters": ("Dead letters that are kept now.", lambda agent: agent.dead_letters),
 }

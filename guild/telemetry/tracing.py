@@ -85,10 +85,11 @@ def _describe_attempt(run: Run) -> dict[str, str | int]:
 def _note_ending(span: Span, run: Run, error: BaseException) -> None:
     """A refusal is an answer, and a cancel or a handover is no fault of the handler."""
     interruption = run.life.interruption
-    if interruption and interruption != "timeout":
+    if interruption and interruption not in ("timeout", "mismatch"):
         span.set_attribute("guild.interrupted", interruption)
     elif isinstance(error, Refused):
         span.set_attribute("guild.refused", True)
     else:
-        span.set_attribute("error.type", (HandlerTimeout if interruption else type(error)).__qualname__)
+        cls = HandlerTimeout if interruption == "timeout" else type(run.life.mismatch or error)
+        span.set_attribute("error.type", cls.__qualname__)
         span.set_status(StatusCode.ERROR)

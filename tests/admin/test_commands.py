@@ -67,6 +67,15 @@ async def test_from_a_broken_handler_to_the_retried_dead_letter(guild, run, outa
     assert "no dead letter" in await run("dead", "retry", "shop", letter["id"], code=1)
 
 
+async def test_a_dead_letter_is_resumed(guild, run, outage):
+    await guild.send("checkout", Order(id="1", outage=outage))
+    await guild.wait_idle()
+    outage.unlink()
+    assert await run("dead", "retry", "shop", "--all", "--resume") == "Resumed 1 dead letter.\n"
+    await guild.wait_idle()
+    assert await run("dead", "shop") == "There are no dead letters.\n"
+
+
 async def test_all_is_narrowed_by_filters_and_ends_though_letters_die_again(url, run, outage):
     async with Guild.run(shop.spec(attempts=1), url) as guild:
         for number in range(3):

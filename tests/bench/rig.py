@@ -33,7 +33,7 @@ class Rig:
             figures = self._drain(
                 lambda: int(self.redis.hget(PREFIX + "counts", "main:ok") or 0), count, worker
             )
-            figures["mb"] = _memory(worker.pid, "VmHWM")
+            figures["mb"] = memory_mb(worker.pid, "VmHWM")
         states = [
             json.loads(state)
             for key in self.redis.keys(PREFIX + "state:*")
@@ -61,9 +61,9 @@ class Rig:
         self._declare("Chatter", [PROXY])
         with GuildProcess.worker(self.file, url=self.server.url, cwd=code) as worker:
             self._guild_role("take_turns", 5, users)
-            before = _cpu_seconds(worker.pid)
+            before = cpu_seconds(worker.pid)
             self._guild_role("take_turns", each, users)
-            return {"worker_us": (_cpu_seconds(worker.pid) - before) / (each * users) * 1e6}
+            return {"worker_us": (cpu_seconds(worker.pid) - before) / (each * users) * 1e6}
 
     def guild_idle(self):
         self._declare("Clerk")
@@ -136,13 +136,13 @@ class Rig:
         while True:
             sample = done(), time.perf_counter()
             if sample[0] and not first:
-                first, cpu, own_cpu = sample, self._redis_cpu(), _cpu_seconds(process.pid)
+                first, cpu, own_cpu = sample, self._redis_cpu(), cpu_seconds(process.pid)
             if sample[0] >= count:
                 handled = sample[0] - first[0]
                 return {
                     "rate": handled / (sample[1] - first[1]),
                     "redis_us": (self._redis_cpu() - cpu) / handled * 1e6,
-                    "worker_us": (_cpu_seconds(process.pid) - own_cpu) / handled * 1e6,
+                    "worker_us": (cpu_seconds(process.pid) - own_cpu) / handled * 1e6,
                 }
             assert sample[1] < deadline and getattr(process, "popen", process).poll() is None, (
                 "It has stalled."
@@ -155,10 +155,10 @@ class Rig:
 
     def _idle(self, pid, start_time):
         time.sleep(1)
-        before, started = _cpu_seconds(pid), time.perf_counter()
+        before, started = cpu_seconds(pid), time.perf_counter()
         time.sleep(self.seconds * 2)
-        cpu = (_cpu_seconds(pid) - before) / (time.perf_counter() - started)
-        return {"mb": _memory(pid, "VmRSS"), "cpu": cpu * 100, "start": start_time}
+        cpu = (cpu_seconds(pid) - before) / (time.perf_counter() - started)
+        return {"mb": memory_mb(pid, "VmRSS"), "cpu": cpu * 100, "start": start_time}
 
 
 def _result(command):
@@ -168,11 +168,11 @@ def _result(command):
     return json.loads(output.stdout or "null")
 
 
-def _memory(pid, field):
+def memory_mb(pid, field):
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
 
 
-def _cpu_seconds(pid):
+def cpu_seconds(pid):
     user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")

@@ -116,7 +116,7 @@ def retry(
 
     chosen = _choose(source, url, ids, everything, agent, reason)
     _report(
-        "Retried",
+        "Resumed" if resume else "Retried",
         as_operator(source, url, lambda guild: admin_of(guild).retry_dead(chosen, resume=resume)),
         as_json,
     )

@@ -16,8 +16,8 @@ BLANK = Text()
 _UNBOUNDED = 10_000
 _COLOURS = {
     "green": ("ok",),
-    "yellow": ("retried", "retrying", "parked", "slow", "warning", "refused", "busy", "expired"),
-    "red": ("failed", "dead", "unhosted", "outdated"),
+    "yellow": ("retried", "retrying", "undecided", "slow", "warning", "refused", "busy", "expired"),
+    "red": ("failed", "dead", "unhosted", "outdated", "parked", "parks"),
     "cyan": ("waiting", "queued", "delayed"),
 }
 

@@ -46,7 +46,14 @@ def status_report(status: Status, source: str) -> Report:
     for stuck in status.stuck:
         yield from _stuck(stuck, status.at)
     if status.more_stuck:
-        yield line(f"{status.more_stuck:,} more retry or wait. Raise --limit to list them.", "dim")
+        fates = "are parked, retry or wait" if status.parked else "retry or wait"
+        yield line(f"{status.more_stuck:,} more {fates}. Raise --limit to list them.", "dim")
+    if status.unread:
+        unread = f"{counted(status.unread, 'waiting handler')} went unread, and may be parked."
+        yield from hanging("", line(f"{unread} `guild check` replays them all.", "dim"))
+    if status.parked:
+        yield BLANK
+        yield from _parked(status)
     if status.dead_letters:
         yield BLANK
         yield Text.assemble(
@@ -54,6 +61,15 @@ def status_report(status: Status, source: str) -> Report:
         )
     if status.expired_dead_letters:
         yield line(f"{counted(status.expired_dead_letters, 'dead letter')} expired so far.", "dim")
+
+
+def _parked(status: Status) -> Report:
+    total = f"{'At least ' if status.unread else ''}{counted(status.parked, 'parked message')}"
+    agents = ", ".join(f"{agent.parked:,} at {agent.id}" for agent in status.agents if agent.parked)
+    remedy = (
+        "Roll back, or put the change behind ctx.patched(). They go on when a worker with that code starts."
+    )
+    yield from hanging("", Text.assemble((total, "red"), line(f": {agents}. {remedy}")))
 
 
 def _worker(worker: WorkerStatus, agents_in_guild: int) -> list[Text]:

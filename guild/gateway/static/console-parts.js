@@ -4,8 +4,8 @@ import { element } from "./dom.js";
 
 const TONES = {
   good: ["ok", "healthy"],
-  wary: ["retried", "retrying", "parked", "slow", "refused", "busy", "expired"],
-  bad: ["failed", "dead", "unhosted", "outdated", "needs attention"],
+  wary: ["retried", "retrying", "slow", "refused", "busy", "expired"],
+  bad: ["failed", "dead", "unhosted", "outdated", "parked", "needs attention"],
 };
 
 export const toneOf = (state) => Object.keys(TONES).find((tone) => TONES[tone].includes(state)) ?? "calm";

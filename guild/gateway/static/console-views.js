@@ -10,13 +10,14 @@ const DEEPEST = 12;
 const brief = (text) => element("p", { className: "brief" }, text);
 const term = (name, value) => [element("dt", {}, name), element("dd", {}, value)];
 
-export function totals({ workers, agents, waiting, dead_letters }) {
+export function totals({ workers, agents, waiting, parked, dead_letters }) {
   const sum = (name) => agents.reduce((total, agent) => total + agent[name], 0);
   return Object.entries({
     Workers: span(workers.length ? "" : "bad", String(workers.length)),
     "Handled per second": figure(Math.round(sum("rate") * 10) / 10),
     Backlog: figure(sum("backlog")),
     Waiting: figure(waiting),
+    ...(parked ? { Parked: figure(parked, "bad") } : {}),
     Retrying: figure(sum("retrying"), "wary"),
     "Dead letters": figure(dead_letters, "bad"),
   }).map(([name, value]) => element("div", { className: "card" }, ...term(name, value)));
@@ -50,7 +51,7 @@ export function workers({ workers }) {
   return [table(["Worker", "Process", "Revision", "Agents", "Partitions"], rows, "No worker is live.")];
 }
 
-export function stuck({ stuck, more_stuck, at }) {
+export function stuck({ stuck, more_stuck, parked, unread, at }) {
   const items = stuck.map((each) => [
     facts(
       badge(each.kind),
@@ -61,8 +62,12 @@ export function stuck({ stuck, more_stuck, at }) {
     brief(each.why),
     muted(timing(each.kind, each, at)),
   ]);
-  const more = more_stuck ? [muted(`${more_stuck.toLocaleString("en")} more retry or wait.`)] : [];
-  return [list(items, "Nothing is stuck."), ...more];
+  const remarks = [
+    more_stuck && `${more_stuck.toLocaleString("en")} more ${parked ? "are parked, " : ""}retry or wait.`,
+    unread && `${unread.toLocaleString("en")} of them went unread, and may be parked.`,
+    parked && "A parked message goes on after a rollback, or once the change is behind ctx.patched().",
+  ];
+  return [list(items, "Nothing is stuck."), ...remarks.filter(Boolean).map(muted)];
 }
 
 export function deadLetters(letters, { dead_letters, at }) {
