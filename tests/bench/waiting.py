@@ -151,16 +151,21 @@ class Bench:
         print(f"All {paid:,} finished in {took:.1f} s. Worker: {self.memory()}")
 
 
-async def measure(sizes):
-    """Returns the worker's peak memory with each number of waiting handlers."""
+def write_guild_file(folder, most):
     agents = [
         {"id": cls.__name__.lower(), "class_name": f"tests.bench.waiting.{cls.__name__}"}
         for cls in (Order, Clerk)
     ]
-    settings = {"partitions": PARTITIONS, "max_backlog": 3 * sizes[-1] + FEW, "send_timeout": 120}
+    settings = {"partitions": PARTITIONS, "max_backlog": 3 * most + FEW, "send_timeout": 120}
+    file = Path(folder, "guild.json")
+    file.write_text(json.dumps({"id": "bench", "agents": agents, "settings": settings}))
+    return file
+
+
+async def measure(sizes):
+    """Returns the worker's peak memory with each number of waiting handlers."""
     with RedisServer() as server, tempfile.TemporaryDirectory() as folder, Processes() as processes:
-        file, peaks = Path(folder, "guild.json"), {}
-        file.write_text(json.dumps({"id": "bench", "agents": agents, "settings": settings}))
+        file, peaks = write_guild_file(folder, sizes[-1]), {}
 
         def start_worker():
             return processes.worker(file, url=server.url, ready=False)
