@@ -238,6 +238,11 @@ async def test_parked_messages_show_in_status_trace_and_metrics(redis_url, print
         assert 'guild_agent_parked{agent="main",guild="test"} 1.0' in scrape
         assert 'guild_stuck{guild="test",reason="parked"} 1.0' in scrape
 
+        def sleeping():
+            return metrics.render(metrics.of_worker("test", guild._worker)).decode()
+
+        await eventually(lambda: 'guild_worker_sleeping{agent="main",guild="test"} 3.0' in sleeping())
+
         for module in (status, unfinished):
             monkeypatch.setattr(module, "MOST_RECORDS", 1)
         sampled = printed(status_report(await admin_of(guild).status(), "test"))

@@ -15,9 +15,11 @@ from opentelemetry.trace import SpanKind, StatusCode
 
 from guild import Guild
 from guild.core.extras import install_hint
+from guild.streams.keys import Keys
 from tests.support.guilds import spec_of
 from tests.support.ports import HOST
 from tests.support.processes import PATIENCE, environment, run_guild
+from tests.support.scripted import Go, Resume, guild_of, parked
 from tests.support.waiting import eventually
 from tests.telemetry.mill import Flour, Mill, Order, Shop, Stall, Trouble
 
@@ -144,7 +146,7 @@ async def test_each_attempt_has_a_span_with_only_the_type_of_its_error(redis_url
         assert PRIVATE not in span.to_json()
 
 
-async def test_a_handover_is_no_error_and_the_next_worker_stays_in_the_trace(redis_url, spans):
+async def test_a_handover_is_no_error_and_the_next_worker_stays_in_the_trace(redis_url, redis_server, spans):
     async def waits():
         async with Guild.run(village(), redis_url) as guild:
             await eventually(lambda: guild._worker.tenure.agents["mill"].scheduler.blocked, PATIENCE)
@@ -152,11 +154,30 @@ async def test_a_handover_is_no_error_and_the_next_worker_stays_in_the_trace(red
     async with Guild.connect(village(), redis_url) as client:
         await client.send("mill", Trouble(kind="sleep"))
     await waits()
+    # Without the record of its wait, the next worker replays the handler at once.
+    assert redis_server.call("DEL", Keys(village().id).waiting) == 1
     await waits()
     assert [(span.attributes["guild.interrupted"], span.status.is_unset) for span in spans("process")] == [
         ("abandoned", True)
     ] * 2
     assert len({span.context.trace_id for span in spans()}) == 1
+
+
+async def test_a_mismatch_is_an_error(redis_url, spans):
+    async def before(state, message, ctx):
+        await ctx.wait_for(Resume)
+
+    async def after(state, message, ctx):
+        await ctx.sleep(1)
+
+    async with Guild.run(guild_of(before), redis_url) as guild:
+        await guild.send("main", Go())
+        await guild.wait_idle()
+    async with Guild.run(guild_of(after), redis_url) as guild:
+        await guild.send("main", Resume())
+        await eventually(lambda: parked(guild), PATIENCE)
+    span = spans("process main")[-1]
+    assert (span.attributes["error.type"], span.status.status_code) == ("ReplayMismatch", StatusCode.ERROR)
 
 
 async def test_a_delayed_message_stays_in_its_trace(redis_url, spans):
