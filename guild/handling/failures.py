@@ -1,7 +1,8 @@
 """Decides what follows when a handler does not return: a retry, a dead letter, or a word to its asker.
 
 These are plain functions. They return a `Result` and write nothing; `policies.retry_pause` is the rule
-for whether and when there is another attempt.
+for whether and when there is another attempt. A run that could not get back to its last checkpoint does
+not come here, because `Run._after_failure` parks its message.
 """
 
 from collections.abc import Callable
