@@ -94,11 +94,12 @@ bench-gateway: .venv/.installed-dev server
 	$(BIN)/python -m tests.bench.gateway $(ARGS)
 
 # A seeded run under faults. Sizes are for each seed: make chaos SEEDS="1 2 3" FAULTS=170 MESSAGES=340000
-# ONLY=single, cluster, sentinel or sentinel-wait runs one topology's share.
+# ONLY=single, restarts, cluster, cluster-wait, sentinel or sentinel-wait runs one topology's share.
+# JOBS=2 makes two runs at a time, each with servers of its own.
 .PHONY: chaos
 chaos: .venv/.installed-dev server
 	$(BIN)/python -m tests.faults.chaos $(if $(SEEDS),--seeds $(SEEDS)) $(if $(FAULTS),--faults $(FAULTS)) \
-		$(if $(MESSAGES),--messages $(MESSAGES)) $(if $(ONLY),--only $(ONLY))
+		$(if $(MESSAGES),--messages $(MESSAGES)) $(if $(ONLY),--only $(ONLY)) $(if $(JOBS),--jobs $(JOBS))
 
 # The contract and fault tests, three times: on the oldest Redis and the oldest Valkey that Guild supports, and
 # on the newest Valkey with a newer Python. To use your own programs:

@@ -83,7 +83,7 @@ PAID, CREDITED = {"balance": -5, "next_order": 1}, {"balance": 5, "turnover": 5}
         (PAID, CREDITED, 2, False, set()),
         (PAID, {"balance": 10, "turnover": 10}, 3, False, {"money", "once"}),
         (PAID | {"balance": -10}, {"balance": 10, "turnover": 10}, 4, False, {"once"}),
-        (PAID, CREDITED | {"disorder": ["late"]}, 2, False, {"order"}),
+        (PAID, CREDITED | {"disorder": ["order: late"]}, 2, False, {"order"}),
         ({}, {}, 0, False, {"loss"}),
         ({}, {}, 0, True, set()),
         (PAID, {}, 1, True, {"money", "once"}),

@@ -1,9 +1,11 @@
 """Sentinel, Cluster and TLS set-ups of real servers, started from the files in broker/."""
 
+import math
 import re
 import subprocess
 from contextlib import ExitStack
 from itertools import combinations
+from time import monotonic
 from urllib.parse import quote
 
 import redis
@@ -14,6 +16,7 @@ from tests.support.servers import PROJECT, RedisServer
 from tests.support.waiting import wait_until
 
 _SETTLE_SECONDS = 60
+_MANUAL_FAILOVER_SECONDS = 5  # Fixed in Redis.
 
 
 def broker_config(*names):
@@ -63,6 +66,26 @@ class _Topology:
 
     def __exit__(self, *_):
         self._stack.close()
+
+    def hold_back(self, primary):
+        """Let a replica of this primary catch up, then cut it off from later writes, and return it.
+
+        The other servers still reach it, and can promote it. Only its login to the primary is spoilt.
+        """
+        replica, written = self._replica_of(primary), primary.call("ROLE")[1]
+        _wait(lambda: replica.call("ROLE")[4] >= written)
+        replica.call("CONFIG", "SET", "masterauth", "not the password")
+        replica.call("CLIENT", "KILL", "TYPE", "master")
+        return replica
+
+    def let_follow(self, replica):
+        """Undo `hold_back()`, in the server's file too, which a promotion rewrites."""
+        replica.call("CONFIG", "SET", "masterauth", self._password or "")
+        replica.call("CONFIG", "REWRITE")
+
+    def _replica_of(self, primary):
+        follows = ["slave", primary.host, primary.port]
+        return next(server for server in _running(self.servers) if server.call("ROLE")[:3] == follows)
 
     def _url(self, scheme, servers):
         login = f":{quote(self._password, safe='')}@" if self._password else ""
@@ -133,22 +156,6 @@ class SentinelSet(_Topology):
         self.settle()
         return self.primary
 
-    def hold_back(self):
-        """Let the first replica catch up, then cut it off from later writes, and return it.
-
-        The sentinels still reach it, and will promote it. Only its login to the primary is spoilt.
-        """
-        replica, written = self.replicas[0], self.primary.call("ROLE")[1]
-        _wait(lambda: replica.call("ROLE")[4] >= written)
-        replica.call("CONFIG", "SET", "masterauth", "not the password")
-        replica.call("CLIENT", "KILL", "TYPE", "master")
-        return replica
-
-    def let_follow(self, replica):
-        """Undo `hold_back()`, in the server's file too, which a promotion rewrites."""
-        replica.call("CONFIG", "SET", "masterauth", self._password or "")
-        replica.call("CONFIG", "REWRITE")
-
     def settle(self):
         """Wait until all that is running agrees on the primary, and could fail over again."""
         _wait(self._is_settled, ignoring=(redis.ConnectionError, redis.ResponseError))
@@ -182,10 +189,7 @@ class SentinelSet(_Topology):
         assert primary.call("ROLE")[0] == "master"
         for replica in replicas:
             assert replica.call("ROLE")[:4] == ["slave", primary.host, primary.port, "connected"]
-        # After a full copy, a replica calls itself connected for up to a second before writes reach it.
-        with primary.client(single_connection_client=True) as client:
-            client.publish("settle", "")
-            assert client.wait(len(replicas), 100) >= len(replicas)
+        assert _writes_reach(primary, len(replicas))
         for sentinel in _running(self.sentinels):
             view = sentinel.call("SENTINEL", "MASTER", self.name)
             assert (int(view["port"]), view["flags"]) == (primary.port, "master")
@@ -241,17 +245,27 @@ class Cluster(_Topology):
 
     def failover(self, key, *how):
         """Have a replica take this key's shard over, as with FORCE or TAKEOVER if given, and return it."""
-        follows = ["slave", HOST, self.owner(key).port]
-        replica = next(node for node in _running(self.nodes) if node.call("ROLE")[:3] == follows)
-        replica.call("CLUSTER", "FAILOVER", *how)
-        slot = key_slot(key.encode())
+        replica, slot = self._replica_of(self.owner(key)), key_slot(key.encode())
+        asked_at = -math.inf
+
+        def is_promoted():
+            nonlocal asked_at
+            if replica.call("ROLE")[0] == "master":
+                return True
+            # A replica that gets no votes, as happens soon after another election, gives up in silence.
+            if monotonic() - asked_at > _MANUAL_FAILOVER_SECONDS:
+                replica.call("CLUSTER", "FAILOVER", *how)
+                asked_at = monotonic()
+            return False
+
+        _wait(is_promoted, ignoring=redis.ResponseError)
         _wait(lambda: all(self._owner_for(node, slot) is replica for node in _running(self.nodes)))
         self.settle()
         return replica
 
     def settle(self):
         """Wait until every running replica is in step, and is known as a replica to every node."""
-        _wait(self._is_settled, ignoring=redis.ConnectionError)
+        _wait(self._is_settled, ignoring=(redis.ConnectionError, redis.ResponseError))
 
     def _is_settled(self):
         nodes = _running(self.nodes)
@@ -261,10 +275,13 @@ class Cluster(_Topology):
                 continue
             assert role[3] == "connected"
             primary = next(node for node in self.nodes if node.port == role[2])
+            assert _writes_reach(primary, 1)
             ids = [node.call("CLUSTER", "MYID") for node in (replica, primary)]
-            known = re.compile(r"{} \S+ (myself,)?slave {} .* connected".format(*ids))
+            known = re.compile(r"{} \S+ (myself,)?slave\S* {} .* connected".format(*ids))
             assert all(known.search(node.call("CLUSTER", "NODES")) for node in nodes)
-        return all(map(self._is_ready, nodes))
+        # A node that takes a slot or a shard without a vote must know the latest epoch, to outbid it.
+        epochs = {re.search(r"current_epoch:(\d+)", node.call("CLUSTER", "INFO"))[1] for node in nodes}
+        return len(epochs) == 1 and all(map(self._is_ready, nodes))
 
     def _add_node(self):
         node = RedisServer(broker_config("redis.conf", "cluster/node.conf"), **self._options)
@@ -273,7 +290,7 @@ class Cluster(_Topology):
         return node
 
     def _start(self):
-        self.nodes = []
+        self.nodes = self.servers = []
         for index in range(self._shards):
             node = self._add_node()
             first, end = (REDIS_CLUSTER_HASH_SLOTS * n // self._shards for n in (index, index + 1))
@@ -311,9 +328,14 @@ class SlotMove:
             self.source.call("MIGRATE", HOST, self.target.port, "", 0, 30_000, *login, "KEYS", *keys)
         return keys
 
+    def abandon(self):
+        """Call off a move that has moved no key yet."""
+        for node in (self.source, self.target):
+            node.call("CLUSTER", "SETSLOT", self.slot, "STABLE")
+
     def finish(self):
         """Move the remaining keys, hand the slot over, and wait until every node knows."""
-        while self.move_keys(100):
+        while self.move_keys(1000):
             pass
         target_id = self.target.call("CLUSTER", "MYID")
         nodes = _running(self._cluster.nodes)
@@ -321,6 +343,13 @@ class SlotMove:
         for node in dict.fromkeys([self.target, self.source, *self._cluster.primaries]):
             node.call("CLUSTER", "SETSLOT", self.slot, "NODE", target_id)
         _wait(lambda: all(self._cluster._owner_for(node, self.slot) is self.target for node in nodes))
+
+
+def _writes_reach(primary, replicas):
+    """After a full copy, a replica calls itself connected for up to a second before writes reach it."""
+    with primary.client(single_connection_client=True) as client:
+        client.function_flush()  # A write that needs no key, so any node of a Cluster takes it.
+        return client.wait(replicas, 100) >= replicas
 
 
 def _running(servers):

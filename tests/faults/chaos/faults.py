@@ -11,6 +11,8 @@ import redis
 from tests.faults.chaos.stage import CLIENT, KEYS, LEASE, VISITOR, WORKERS
 from tests.support.waiting import eventually
 
+_FALSE_STARTS = 10
+
 
 async def kill_worker(stage, seat, chance):
     stage.dismiss(seat)
@@ -35,6 +37,7 @@ async def visit(stage, seat, chance):
 
 
 async def _leave(stage, seat):
+    stage.serving.discard(seat)
     if code := await asyncio.to_thread(stage.workers[seat].stop):
         stage.problems.append(f"worker: {seat} left with exit code {code}")
     stage.dismiss(seat, may_have_ended=True)
@@ -106,29 +109,62 @@ async def kill_redis(stage, seat, chance):
     await eventually(lambda: stage.call("PING"))
     if "aof_rewrite_in_progress:0" in await stage.call("INFO", "persistence"):
         await stage.call("BGREWRITEAOF")
+    if stage.plan.family == "cluster":
+        await asyncio.to_thread(stage.servers.settle)
+    await _work_resumes(stage)
+
+
+async def _work_resumes(stage):
+    """Or the next fault of the server might strike before any worker has come back to it."""
+    counts = set()
+
+    async def has_risen():
+        counts.add(await stage.handled())
+        return len(counts) > 1
+
+    await eventually(has_risen, 60, ignoring=redis.RedisError, interval=0.05)
+
+
+async def fail_over_as_planned(stage, seat, chance):
+    """The replica is in step, so the model excuses no loss."""
+    shard = [KEYS.prefix] if stage.plan.family == "cluster" else []
+    await asyncio.to_thread(stage.servers.failover, *shard)
 
 
 async def fail_over(crash, stage, seat, chance):
-    """Without the crash, the old primary goes on taking writes for a while beside the new one."""
+    """The replica lags. Without the crash, the old primary stays up beside the new one."""
     servers, old = stage.servers, stage.primary
+    how = [KEYS.prefix, "FORCE" if crash else "TAKEOVER"] if stage.plan.family == "cluster" else []
     with stage.failing_over():
-        replica = await asyncio.to_thread(servers.hold_back)
+        replica = await asyncio.to_thread(servers.hold_back, old)
         await asyncio.sleep(chance.uniform(0.1, 0.6))
         if crash:
             await asyncio.to_thread(old.kill)
-        await asyncio.to_thread(servers.failover)
-        await asyncio.to_thread(servers.let_follow, replica)
-        if crash:
-            await asyncio.to_thread(old.start)
-        await asyncio.to_thread(servers.settle)
+        await asyncio.to_thread(servers.failover, *how)
+    await asyncio.to_thread(servers.let_follow, replica)
+    if crash:
+        await asyncio.to_thread(old.start)
+    await asyncio.to_thread(servers.settle)
 
 
 async def move_slot(stage, seat, chance):
-    move = await asyncio.to_thread(stage.servers.begin_move, KEYS.prefix)
+    """The move has false starts, since only the first commits after a start get to run.
+
+    While a slot moves, Redis starts a script only if all its keys exist, and then refuses it any key that
+    it has emptied. The first commit that needs a new key holds up its worker until the move ends.
+    """
+    target = await asyncio.to_thread(lambda: stage.other_shard)
+    for _ in range(_FALSE_STARTS):
+        move = await asyncio.to_thread(stage.servers.begin_move, KEYS.prefix, target)
+        await asyncio.sleep(chance.uniform(0.01, 0.04))
+        await asyncio.to_thread(move.abandon)
+        await asyncio.sleep(chance.uniform(0.02, 0.06))
+    move = await asyncio.to_thread(stage.servers.begin_move, KEYS.prefix, target)
     for _ in range(chance.randint(1, 8)):
-        await asyncio.sleep(chance.uniform(0, 0.2))
+        await asyncio.sleep(chance.uniform(0, 0.1))
         await asyncio.to_thread(move.move_keys, chance.randint(1, 20))
     await asyncio.to_thread(move.finish)
+    await asyncio.to_thread(stage.servers.settle)
 
 
 class Fault(NamedTuple):
@@ -138,11 +174,11 @@ class Fault(NamedTuple):
     """Faults overlap unless they have the same part and seat."""
     seats: tuple[str, ...]
     weights: dict[str, int]
-    """By topology."""
+    """By family of topologies."""
 
 
-def _weights(single=0, cluster=0, sentinel=0):
-    return {"single": single, "cluster": cluster, "sentinel": sentinel, "sentinel-wait": sentinel}
+def _weights(single=0, cluster=0, sentinel=0, restarts=0):
+    return {"single": single, "cluster": cluster, "sentinel": sentinel, "restarts": restarts}
 
 
 _LINKS, _SERVER = (*WORKERS, CLIENT), ("server",)
@@ -151,8 +187,8 @@ _LINKS, _SERVER = (*WORKERS, CLIENT), ("server",)
 _WORKER_COMMANDS = ("XDEL", "XDEL", "XREAD", "HMGET", KEYS.heartbeats)
 
 FAULTS = (
-    Fault("SIGKILL of a worker", kill_worker, "process", WORKERS, _weights(4, 3, 3)),
-    Fault("SIGSTOP past the lease", freeze_worker, "process", WORKERS, _weights(4, 4, 4)),
+    Fault("SIGKILL of a worker", kill_worker, "process", WORKERS, _weights(4, 6, 6)),
+    Fault("SIGSTOP past the lease", freeze_worker, "process", WORKERS, _weights(4, 8, 8)),
     Fault("a worker leaves and joins", replace_worker, "process", WORKERS, _weights(1, 1, 1)),
     Fault("a worker joins and leaves", visit, "process", (VISITOR,), _weights(1, 1, 1)),
     Fault("commit delayed past a takeover", delay_commit, "process", WORKERS[:1], _weights(1)),
@@ -161,22 +197,23 @@ FAULTS = (
     Fault("dropped reply", partial(drop_reply, _WORKER_COMMANDS), "trap", WORKERS, _weights(4)),
     Fault("dropped reply to a checkpoint", partial(drop_reply, ["origin"]), "trap", WORKERS, _weights(2)),
     Fault("dropped reply to a send", partial(drop_reply, ["XADD"]), "trap", (CLIENT,), _weights(2)),
-    Fault("all connections cut", cut_everyone, "redis", _SERVER, _weights(1, 2, 1)),
-    Fault("SCRIPT FLUSH", flush_scripts, "redis", _SERVER, _weights(1, 1)),
-    Fault("SIGKILL of Redis", kill_redis, "redis", _SERVER, _weights(2, 1)),
-    Fault("Cluster slot moving", move_slot, "redis", _SERVER, _weights(cluster=4)),
-    Fault("failover after a crash", partial(fail_over, True), "redis", _SERVER, _weights(sentinel=1)),
-    Fault("failover of a live primary", partial(fail_over, False), "redis", _SERVER, _weights(sentinel=1)),
+    Fault("all connections cut", cut_everyone, "redis", _SERVER, _weights(1, 3, 2, 1)),
+    Fault("SCRIPT FLUSH", flush_scripts, "redis", _SERVER, _weights(1, 2, 1, 1)),
+    Fault("SIGKILL of Redis", kill_redis, "redis", _SERVER, _weights(2, 1, 0, 4)),
+    Fault("Cluster slot moving", move_slot, "redis", _SERVER, _weights(0, 3)),
+    Fault("planned failover", fail_over_as_planned, "redis", _SERVER, _weights(0, 1, 1)),
+    Fault("failover after a crash", partial(fail_over, True), "redis", _SERVER, _weights(0, 1, 1)),
+    Fault("failover to a lagging replica", partial(fail_over, False), "redis", _SERVER, _weights(0, 1, 1)),
 )
 
 
 def schedule(plan):
     """Faults with their seats, without end. Each kind comes once before any comes twice."""
     chance = plan.chance("schedule")
-    kinds = [f for f in FAULTS if f.weights[plan.topology] and f.name in (plan.only or [f.name])]
+    kinds = [f for f in FAULTS if f.weights[plan.family] and f.name in (plan.only or [f.name])]
     # Those that only this topology has go first, so that even the shortest run has them.
     deck = sorted(chance.sample(kinds, len(kinds)), key=lambda fault: fault.weights["single"] > 0)
     while True:
         yield from ((fault, chance.choice(fault.seats)) for fault in deck)
-        deck = [fault for fault in kinds for _ in range(fault.weights[plan.topology])]
+        deck = [fault for fault in kinds for _ in range(fault.weights[plan.family])]
         chance.shuffle(deck)

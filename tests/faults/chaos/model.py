@@ -4,10 +4,13 @@ from collections import Counter, defaultdict
 
 _COLUMNS = ("balance", "turnover", "receipts")
 
+# A race may also ask, but an enquiry counts itself.
+_CAUSED = {"journal": 3, "slow": 3, "request": 2, "wait": 2, "race": 4}
+
 
 def messages_in(order):
     """How many messages an order is, with all that it causes."""
-    return 1 + {"journal": 3, "request": 2}.get(order.way, len(order.route))
+    return 1 + _CAUSED.get(order.way, len(order.route))
 
 
 class Model:
@@ -40,7 +43,7 @@ class Model:
         if unexcused := sorted(lost - self._at_risk):
             problems.append(f"loss: {len(unexcused)} accepted orders are gone, such as {unexcused[:5]}")
 
-        expected, messages = defaultdict(Counter), sum(each.enquiries for each in books.values())
+        expected, messages = defaultdict(Counter), sum(each.enquiries - each.taken for each in books.values())
         for payer, orders in self.accepted.items():
             for order in orders:
                 if (payer, order.number) not in lost:
@@ -49,7 +52,7 @@ class Model:
         if handled != messages:
             problems.append(f"once: {handled} messages were handled, not {messages}")
         for name, kept in books.items():
-            problems += [f"order: at {name}, {disorder}" for disorder in kept.disorder]
+            problems += kept.disorder
             for column in _COLUMNS:
                 if excess := getattr(kept, column) - expected[name][column]:
                     problems.append(f"once: the {column} of {name} is off by {excess}")
@@ -57,10 +60,12 @@ class Model:
 
 
 def _book(books, payer, order):
-    agent = "savings" if order.way in ("publish", "ask", "request") else "account"
+    agent = "savings" if order.way in ("publish", "ask", "request", "wait", "race") else "account"
     books[f"account/{payer}"]["balance"] -= order.amount
     books[f"{agent}/{order.route[-1]}"]["balance"] += order.amount
     for account in order.route:
         books[f"{agent}/{account}"]["turnover"] += order.amount
-    if order.way in ("ask", "request"):
+    if order.way in ("ask", "request", "wait"):
         books[f"account/{payer}"]["receipts"] += order.amount
+    elif order.way == "race":
+        books[f"account/{payer}"]["receipts"] += order.amount - 2

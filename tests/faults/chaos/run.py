@@ -3,14 +3,19 @@
 import asyncio
 import shutil
 import tempfile
+import traceback
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from time import monotonic
 
+import redis
+
 from guild import Guild
-from tests.faults.chaos.accounts import Books
+from tests.faults.chaos.accounts import Books, Enquiry
+from tests.faults.chaos.evidence import keep_evidence
 from tests.faults.chaos.faults import schedule
 from tests.faults.chaos.model import Model
 from tests.faults.chaos.plan import Plan
@@ -21,7 +26,7 @@ _STALL_SECONDS = 60
 
 # The kinds of key that an idle guild may hold with no expiry.
 _LASTING = {"meta", "directory", "heartbeats", "workers", "leases", "handled", "counts", "signals", "news"}
-_LASTING |= {"inbox", "state"}
+_LASTING |= {"inbox", "state", "cancelled"}
 
 _SURVEY = """#!lua flags=no-writes,allow-cross-slot-keys
 local found = {}
@@ -38,16 +43,19 @@ return found
 class Report:
     plan: Plan
     folder: Path
-    """The logs of the workers and the faults. It is kept only if there are problems."""
+    """The logs, and what Redis held at the end. It is kept only if there are problems."""
     problems: list[str] = field(default_factory=list)
     faults: Counter = field(default_factory=Counter)
     troubles: Counter = field(default_factory=Counter)
     """The errors that clients got, and repeated their calls for."""
+    seen: Counter = field(default_factory=Counter)
+    """What the handlers counted in `Books.seen`."""
+    seconds: float = 0
     messages: int = 0
     lost_orders: int = 0
 
     def __str__(self):
-        title = f"seed {self.plan.seed}, {self.plan.topology}"
+        title = f"seed {self.plan.seed}, {self.plan.topology}, {self.seconds:.0f} s"
         if not self.problems:
             lost = f", {self.lost_orders} whole orders lost in failovers" if self.lost_orders else ""
             return f"{title}: passed with {self.faults.total()} faults and {self.messages:,} messages{lost}"
@@ -57,6 +65,7 @@ class Report:
 
 async def run(plan):
     report = Report(plan, Path(tempfile.mkdtemp(prefix=f"guild-chaos-{plan.seed}-")))
+    started = monotonic()
     with Stage(plan, report.folder) as stage:
         stage.problems = report.problems
         try:
@@ -65,10 +74,31 @@ async def run(plan):
                 await asyncio.gather(*map(stage.start, WORKERS))
                 await _Run(stage, guild, report).play()
         except* Exception as failures:
-            report.problems += [f"run: {error!r}" for error in failures.exceptions]
+            report.problems += map(_describe, _leaves(failures))
+            (report.folder / "run.log").write_text("".join(traceback.format_exception(failures)))
+        stage.dismiss_all()
+        if report.problems:
+            keep_evidence(stage, report.folder)
+    report.seconds = monotonic() - started
     if not report.problems:
         shutil.rmtree(report.folder)
     return report
+
+
+class _Failed(Exception):
+    """Ends a run that cannot pass any more, while the cause is still at the end of the logs."""
+
+
+def _leaves(error):
+    if isinstance(error, ExceptionGroup):
+        return [leaf for each in error.exceptions for leaf in _leaves(each)]
+    return [error]
+
+
+def _describe(error):
+    if isinstance(error, _Failed):
+        return str(error)
+    return f"run: {error!r} {' '.join(getattr(error, '__notes__', ()))}"
 
 
 class _Run:
@@ -81,23 +111,44 @@ class _Run:
         self._aimed = 0
 
     async def play(self):
+        # Every commit names the key of cancels, and none starts during a slot move unless all its keys exist.
+        await self._guild.cancel((await self._guild.publish("unheard", Enquiry())).conversation_id)
         async with asyncio.TaskGroup() as tasks:
-            watchdog = tasks.create_task(self._watch_for_a_stall())
+            watchdogs = [
+                tasks.create_task(self._watch_for_a_stall()),
+                tasks.create_task(self._watch_for_harm()),
+            ]
             tellers = [tasks.create_task(self._tellers.serve(n)) for n in range(self._plan.accounts)]
             while self._report.faults.total() < self._plan.faults:
                 await self._strike()
             await self._placed(self._plan.messages)
             self._tellers.closing = True
             await asyncio.wait(tellers)
-            watchdog.cancel()
-        await self._finish()
+            watchdogs[0].cancel()
+            await self._finish()
+            watchdogs[1].cancel()
         await self._check()
 
     async def _watch_for_a_stall(self):
         while True:
             before = self._model.messages
             await asyncio.sleep(_STALL_SECONDS)
-            assert self._model.messages > before, f"No order was accepted for {_STALL_SECONDS} s."
+            if self._model.messages == before:
+                raise _Failed(f"stuck: no order was accepted for {_STALL_SECONDS} s")
+
+    async def _watch_for_harm(self):
+        stage = self._stage
+        while True:
+            await asyncio.sleep(1)
+            if stage.problems or not all(stage.workers[seat].alive for seat in stage.serving):
+                raise _Failed(f"stopped at {datetime.now(UTC):%T}, for what a worker did")
+            with suppress(redis.RedisError):
+                if parked := [
+                    each for each in await stage.call("HVALS", KEYS.waiting) if '"mismatch"' in each
+                ]:
+                    raise _Failed(f"parked: {parked[0]}")
+                if letters := await stage.call("XRANGE", KEYS.dead, "-", "+", "COUNT", 1):
+                    raise _Failed(f"dead: {letters[0]}")
 
     async def _placed(self, messages):
         while self._model.messages < messages:  # noqa: ASYNC110
@@ -121,7 +172,11 @@ class _Run:
         chance = self._plan.chance(f"fault {self._aimed}")
         async with lock:
             self._log(f"begins: {fault.name}, {seat}")
-            struck = await fault.strike(self._stage, seat, chance) is not False
+            try:
+                struck = await fault.strike(self._stage, seat, chance) is not False
+            except Exception as error:
+                error.add_note(f"in: {fault.name}, {seat}")
+                raise
             self._log(f"{'ends' if struck else 'missed'}: {fault.name}, {seat}")
         self._report.faults[fault.name] += struck
 
@@ -136,7 +191,7 @@ class _Run:
             keys = await self._lasting_keys()
             if KEYS.timers not in keys and not any(keys.values()):
                 return
-            if (handled := await self._handled()) != before:
+            if (handled := await self._stage.handled()) != before:
                 moved_at, before = monotonic(), handled
             await asyncio.sleep(0.1)
         left = {KEYS.name_of(key): length for key, length in keys.items() if length}
@@ -147,7 +202,8 @@ class _Run:
         report, guild = self._report, self._guild
         names = [f"{agent}/{n}" for agent in ("account", "savings") for n in range(self._plan.accounts)]
         books = {name: Books(**await guild.state(name) or {}) for name in names}
-        report.messages, report.lost_orders = await self._handled(), len(self._model.lost(books))
+        report.messages, report.lost_orders = await self._stage.handled(), len(self._model.lost(books))
+        report.seen = sum((Counter(each.seen) for each in books.values()), Counter())
         report.problems += self._model.audit(books, report.messages)
         report.problems += [f"dead: {letter}" for letter in await guild.dead_letters(limit=5)]
         for key in await self._lasting_keys():
@@ -157,8 +213,3 @@ class _Run:
     async def _lasting_keys(self):
         """The keys with no expiry at one moment, each with its backlog."""
         return dict(await self._stage.call("EVAL", _SURVEY, 0))
-
-    async def _handled(self):
-        return sum(
-            int(n or 0) for n in await self._stage.call("HMGET", KEYS.counts, "account:ok", "savings:ok")
-        )
