@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import guild
-from tests.faults.chaos.accounts import Books, Order
+from guild import AgentBuilder, Guild, GuildBuilder
+from tests.faults.chaos.accounts import Account, Books, Credit, Order
 from tests.faults.chaos.faults import FAULTS
 from tests.faults.chaos.model import Model
 from tests.faults.chaos.plan import Plan
@@ -39,6 +40,37 @@ async def test_the_books_are_right_after_a_short_run():
     assert report.faults.total() >= 20 and report.messages >= 15_000
     kinds = [fault for fault in FAULTS if fault.weights["single"]]
     assert report.faults.keys() == {fault.name for fault in kinds}
+
+
+async def test_the_books_are_right_after_slot_moves_and_a_planned_failover_of_the_shard():
+    kinds = ("Cluster slot moving", "planned failover")
+    report = await run(Plan(seed=1, topology="cluster", faults=3, messages=6000, only=kinds))
+
+    assert not report.problems, report
+    assert report.faults.keys() == set(kinds)
+
+
+async def test_handlers_race_and_leave_memory():
+    report = await run(Plan(seed=1, topology="single", faults=0, messages=1500, ways={"race": 1, "wait": 1}))
+
+    assert not report.problems, report
+    # With no fault, a handler is replayed only because it has left memory.
+    assert report.seen.keys() == {
+        "replays in the same process",
+        *(f"races won by {call}" for call in ("ask", "wait_for", "sleep", "step")),
+    }
+
+
+async def test_the_books_show_a_race_whose_winner_changed():
+    spec = GuildBuilder("races").add_agent_spec(AgentBuilder(Account).build_spec()).build_spec()
+    async with Guild.run(spec, "memory://") as running:
+        for winner in ("ask", "ask", "sleep", "step"):
+            await running.send("account/0", Credit(amount=1, winner=winner))
+        await running.wait_idle()
+        books = Books(**await running.state("account/0"))
+
+    (problem,) = [each for each in Model().audit({"account/0": books}, 0) if each.startswith("race:")]
+    assert problem.endswith("named sleep as the winner, and then step")
 
 
 @pytest.mark.parametrize("safeguard", SAFEGUARDS)
