@@ -316,8 +316,13 @@ class SlotMove:
     def __init__(self, cluster, slot, source, target):
         self._cluster = cluster
         self.slot, self.source, self.target = slot, source, target
-        target.call("CLUSTER", "SETSLOT", slot, "IMPORTING", source.call("CLUSTER", "MYID"))
-        source.call("CLUSTER", "SETSLOT", slot, "MIGRATING", target.call("CLUSTER", "MYID"))
+        self._ids = {node: node.call("CLUSTER", "MYID") for node in (source, target)}
+        self.begin()
+
+    def begin(self):
+        """Start the move, or start it again after `abandon()`."""
+        self.target.call("CLUSTER", "SETSLOT", self.slot, "IMPORTING", self._ids[self.source])
+        self.source.call("CLUSTER", "SETSLOT", self.slot, "MIGRATING", self._ids[self.target])
 
     def move_keys(self, count=1):
         """Move up to `count` keys, and return their names."""
@@ -337,11 +342,10 @@ class SlotMove:
         """Move the remaining keys, hand the slot over, and wait until every node knows."""
         while self.move_keys(1000):
             pass
-        target_id = self.target.call("CLUSTER", "MYID")
         nodes = _running(self._cluster.nodes)
         # The target goes first, or the two would redirect clients to each other.
         for node in dict.fromkeys([self.target, self.source, *self._cluster.primaries]):
-            node.call("CLUSTER", "SETSLOT", self.slot, "NODE", target_id)
+            node.call("CLUSTER", "SETSLOT", self.slot, "NODE", self._ids[self.target])
         _wait(lambda: all(self._cluster._owner_for(node, self.slot) is self.target for node in nodes))
 
 

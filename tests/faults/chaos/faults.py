@@ -11,7 +11,7 @@ import redis
 from tests.faults.chaos.stage import CLIENT, KEYS, LEASE, VISITOR, WORKERS
 from tests.support.waiting import eventually
 
-_FALSE_STARTS = 10
+_FALSE_STARTS = 15
 
 
 async def kill_worker(stage, seat, chance):
@@ -154,12 +154,12 @@ async def move_slot(stage, seat, chance):
     it has emptied. The first commit that needs a new key holds up its worker until the move ends.
     """
     target = await asyncio.to_thread(lambda: stage.other_shard)
-    for _ in range(_FALSE_STARTS):
-        move = await asyncio.to_thread(stage.servers.begin_move, KEYS.prefix, target)
-        await asyncio.sleep(chance.uniform(0.01, 0.04))
-        await asyncio.to_thread(move.abandon)
-        await asyncio.sleep(chance.uniform(0.02, 0.06))
     move = await asyncio.to_thread(stage.servers.begin_move, KEYS.prefix, target)
+    for _ in range(_FALSE_STARTS):
+        await asyncio.sleep(chance.uniform(0.005, 0.02))
+        await asyncio.to_thread(move.abandon)
+        await asyncio.sleep(chance.uniform(0.03, 0.08))
+        await asyncio.to_thread(move.begin)
     for _ in range(chance.randint(1, 8)):
         await asyncio.sleep(chance.uniform(0, 0.1))
         await asyncio.to_thread(move.move_keys, chance.randint(1, 20))
