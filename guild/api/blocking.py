@@ -10,7 +10,7 @@ import atexit
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial, wraps
@@ -186,7 +186,8 @@ class BlockingGuild:
     publish = _blocking(Guild.publish)
     broadcast = _blocking(Guild.broadcast)
     gather = _blocking(Guild.gather)
-    state = _blocking(Guild.state)
+    set_state = _blocking(Guild.set_state)
+    delete = _blocking(Guild.delete)
     wait_idle = _blocking(Guild.wait_idle)
     directory = _blocking(Guild.directory)
     cancel = _blocking(Guild.cancel)
@@ -254,6 +255,20 @@ class BlockingGuild:
         """As `Guild.listen`. A wait of over `timeout` for the next event raises `AskTimeout`."""
         return BlockingLogReader(self, self._get(lambda guild: guild.listen(topic, after=after)), timeout)
 
+    @overload
+    def state(self, agent_id: AgentId | str, *, expect: None = None) -> dict[str, Any] | None: ...
+
+    @overload
+    def state(self, agent_id: AgentId | str, *, expect: type[T]) -> T | None: ...
+
+    @wraps(Guild.state)
+    def state(self, agent_id: AgentId | str, **options: Any) -> Any:
+        return self._call(lambda guild: guild.state(agent_id, **options))
+
+    def instances(self, agent: str, *, prefix: str = "") -> Iterator[AgentId]:
+        """As `Guild.instances`."""
+        return _Stream(self, self._get(lambda guild: guild.instances(agent, prefix=prefix)))
+
     def user(self, user_id: str) -> "BlockingUser":
         return BlockingUser(self, user_id)
 
@@ -307,7 +322,7 @@ class BlockingUser:
 class _Stream(Generic[T]):
     """Wraps an async iterator as a blocking one. Only the process that opened it can use it."""
 
-    def __init__(self, guild: BlockingGuild, source: LogReader[T] | AnswerStream[Any]) -> None:
+    def __init__(self, guild: BlockingGuild, source: AsyncIterator[T]) -> None:
         self._guild = guild  # A guild that nothing refers to closes.
         self._loop_thread = guild._loop_thread
         self._source = source

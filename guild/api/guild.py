@@ -2,11 +2,11 @@
 
 import asyncio
 import builtins
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AsyncExitStack, suppress
 from typing import Any, Self, TypeVar, overload
 
-from guild.client import dead_letters, membership, topics
+from guild.client import dead_letters, instances, membership, topics
 from guild.client.connection import Connection
 from guild.client.dead_letters import DeadLetter
 from guild.client.locator import GuildSource, Locator, read_source
@@ -322,9 +322,19 @@ class Guild:
         """
         return topics.listen(self._connection, topic, after)
 
-    async def state(self, agent_id: AgentId | str) -> dict[str, Any] | None:
-        """An instance's committed state, or None if it has none."""
-        return await self._connection.read_state(as_agent_id(agent_id))
+    @overload
+    async def state(self, agent_id: AgentId | str, *, expect: None = None) -> dict[str, Any] | None: ...
+
+    @overload
+    async def state(self, agent_id: AgentId | str, *, expect: type[T]) -> T | None: ...
+
+    async def state(self, agent_id: AgentId | str, *, expect: type | None = None) -> Any:
+        """An instance's committed state, as the class `expect` or else as JSON data. None if it has none."""
+        return await self._connection.read_state(as_agent_id(agent_id), expect)
+
+    def instances(self, agent: str, *, prefix: str = "") -> AsyncIterator[AgentId]:
+        """The agent's instances that have state and whose key starts with `prefix`, in no order."""
+        return instances.with_state(self._connection, agent, prefix)
 
     async def wait_idle(self, timeout: Duration = 60) -> None:
         """Wait until no message is queued or running. Timers and waiting handlers do not count."""
@@ -343,6 +353,19 @@ class Guild:
         """Stop a conversation's running, waiting and queued work. Once this returns, none of it commits."""
         check_name(conversation_id, "conversation id")
         await self._connection.writer.submit(lambda batch: batch.cancel_conversation(conversation_id))
+
+    async def set_state(
+        self, agent_id: AgentId | str, state: object, *, timeout: Duration = ASK_TIMEOUT
+    ) -> None:
+        """Replace an instance's whole state, after the messages that are in its inbox now.
+
+        Raises `Refused` if the state does not fit, and `AskTimeout` if its turn does not come in time.
+        """
+        await instances.set_state(self._connection, self._target(agent_id), state, seconds(timeout))
+
+    async def delete(self, agent_id: AgentId | str, *, timeout: Duration = ASK_TIMEOUT) -> None:
+        """Remove an instance's state, after the messages that are in its inbox now. Raises `AskTimeout`."""
+        await instances.delete(self._connection, self._target(agent_id), seconds(timeout))
 
     async def dead_letters(self, *, limit: int | None = None) -> list[DeadLetter]:
         """Oldest first."""

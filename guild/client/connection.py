@@ -9,6 +9,7 @@ from guild.client.idempotency import MessageIdentity
 from guild.client.listener import Listener
 from guild.client.writer import QueuedWriter
 from guild.core.codec import codec_for
+from guild.core.directory import AgentInfo
 from guild.core.envelope import Head
 from guild.core.errors import AskTimeout
 from guild.core.ids import DEFAULT_KEY, AgentId, partition_of
@@ -70,12 +71,18 @@ class Connection:
 
         return identity, head, deliver
 
-    async def read_state(self, instance: AgentId) -> dict[str, Any] | None:
+    async def stored_agent(self, agent_id: str) -> AgentInfo:
+        """An agent that may have state, as one that was removed may."""
         await self.catalog.refresh()
-        agent = self.catalog.about.retired.get(instance.type) or self.catalog.directory[instance.type]
+        return self.catalog.about.retired.get(agent_id) or self.catalog.directory[agent_id]
+
+    async def read_state(self, instance: AgentId, expect: type | None = None) -> Any:
+        agent = await self.stored_agent(instance.type)
         partition = partition_of(instance.key, agent.partitions)
         stored = await instances.state(self.broker, agent.id, partition, instance.key)
-        return None if stored is None else dict(codec_for(Any).load(stored))
+        if stored is None:
+            return None
+        return codec_for(expect, "state").load(stored) if expect else dict(codec_for(Any).load(stored))
 
     async def wait_idle(self, timeout: float) -> None:
         catalog = self.catalog

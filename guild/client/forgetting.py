@@ -16,6 +16,7 @@ from guild.core.ids import partition_of
 from guild.core.messages import RawMessage
 from guild.core.outcomes import FAILURE
 from guild.outbound.batch import Batch, Effect, failure_body
+from guild.outbound.removal import remove_instance
 from guild.streams.broker import as_dict
 from guild.streams.commands import logs, timers, users
 from guild.streams.commands.handled_log import LOG_COLUMNS
@@ -102,7 +103,7 @@ async def _forget_instance(connection: Connection, agent: AgentInfo, directory: 
 
 
 def _drop_state(agent: AgentInfo, user: str, batch: Batch) -> None:
-    batch.drop(batch.keys.state(agent.id, partition_of(user, agent.partitions)), user)
+    remove_instance(agent.id, partition_of(user, agent.partitions), user, batch)
 
 
 def _drop_delayed(timer_id: str, conversation: str, batch: Batch) -> None:

@@ -163,6 +163,10 @@ class Context(ABC):
     async def cancel(self, conversation_id: str) -> None:
         """Queue the cancelling of a conversation."""
 
+    def delete_self(self) -> None:
+        """Remove this instance's state when the handler returns. A later message finds a new instance."""
+        raise NotImplementedError
+
     # Users
 
     @abstractmethod

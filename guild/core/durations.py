@@ -9,14 +9,14 @@ from pydantic import BeforeValidator, WithJsonSchema
 
 from guild.core.errors import InvalidValue
 
-Duration = float | timedelta
+Duration = float | timedelta | str
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _PATTERN = r"^\s*(\d+\.?\d*|\.\d+)\s*(ms|s|m|h|d)?\s*$"
 _LONGEST = 100 * 365 * 86400
 
 
-def seconds(duration: Duration | str) -> float:
+def seconds(duration: Duration) -> float:
     """A number of seconds, a `timedelta`, or text such as `500ms` or `7d`, in seconds."""
     value = math.nan
     if isinstance(duration, (float, int)) and not isinstance(duration, bool):
@@ -33,11 +33,11 @@ def seconds(duration: Duration | str) -> float:
     return float(value)
 
 
-def milliseconds(duration: Duration | str) -> int:
+def milliseconds(duration: Duration) -> int:
     return math.ceil(seconds(duration) * 1000)
 
 
-def _positive_seconds(duration: Duration | str) -> float:
+def _positive_seconds(duration: Duration) -> float:
     if value := seconds(duration):
         return value
     raise InvalidValue("This duration must be longer than zero.")

@@ -75,7 +75,8 @@ class Head(TypedDict):
     journal: NotRequired[str]  # of a dead letter that was resumed; needs format 2
     re: NotRequired[str]  # the request that this message is the outcome of
     move: NotRequired[MoveTag]
-    control: NotRequired[Literal["tick", "start", "forget"]]  # for the runtime; `type` names the method
+    # For the runtime. With the first two, `type` names the method. The last two need format 2.
+    control: NotRequired[Literal["tick", "start", "forget", "set_state", "delete"]]
     trace: NotRequired[dict[str, str]]  # W3C trace context
 
 

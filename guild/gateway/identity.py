@@ -38,7 +38,7 @@ SignInKind = Literal["token", "host", "development"]
 
 
 def mint_token(
-    user_id: str, *, secret: str | None = None, ttl: Duration | str = 3600, operator: bool = False
+    user_id: str, *, secret: str | None = None, ttl: Duration = 3600, operator: bool = False
 ) -> str:
     """A token that names this user until `ttl` has passed. It cannot be withdrawn before then."""
     if not (secret := secret or os.environ.get(SECRET_VARIABLE)):

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from guild.core.agent import AgentMetadata, BaseAgent, being_made
 from guild.core.codec import codec_for
-from guild.core.errors import DefinitionError, LimitExceeded, StateError, describe
+from guild.core.errors import DefinitionError, LimitExceeded, Refused, StateError, describe, did_you_mean
 from guild.core.ids import AgentId
 from guild.core.settings import Settings
 from guild.journal import activity
@@ -20,11 +20,23 @@ if TYPE_CHECKING:
 
 
 class Actor:
-    __slots__ = ("_foreign", "_hosting", "_key", "_settings", "agent", "blueprint", "clean", "good", "saved")
+    __slots__ = (
+        "_foreign",
+        "_hosting",
+        "_key",
+        "_settings",
+        "agent",
+        "blueprint",
+        "clean",
+        "good",
+        "saved",
+        "state_ttl",
+    )
 
     def __init__(self, hosting: Hosting, key: str, settings: Settings) -> None:
         self._hosting = hosting
         self.blueprint = hosting.blueprint
+        self.state_ttl = hosting.spec.state_ttl
         self._key = key
         self._settings = settings
         self._foreign = b""
@@ -93,8 +105,28 @@ class Actor:
     def go_back_to(self, state: bytes | None) -> None:
         self.saved, self.good, self.clean = None, state, False
 
-    async def forget(self, log: "FilteringBoundLogger") -> None:
-        await self.close(log)
+    async def vet(self, state: bytes) -> bytes:
+        """A state from outside as the agent would store it. Raises `Refused` if it does not fit.
+
+        The stored state is not loaded for this, so one that no longer fits can be replaced.
+        """
+        name, data = self.blueprint.cls.__name__, codec_for(Any)
+        if not (self.blueprint.state_class or self.blueprint.custom_state):
+            raise Refused(f"{name} keeps no state.")
+        agent, self.clean = self.agent or await self._blank(), False
+        try:
+            await self._load(agent, state)
+            stored = await self.snapshot(agent) or b"{}"
+        except (StateError, LimitExceeded) as error:
+            raise Refused(f"The state does not fit {name}. {describe(error.__cause__ or error)}") from None
+        known = data.load(stored)
+        if unknown := [field for field in data.load(state) if field not in known]:
+            raise Refused(
+                f"The state of {name} has no field {unknown[0]!r}.{did_you_mean(unknown[0], known)}"
+            )
+        return stored
+
+    def forget(self) -> None:
         self.go_back_to(None)
         self._foreign = b""
 
@@ -116,7 +148,7 @@ class Actor:
             )
         return state
 
-    async def _start(self) -> BaseAgent:
+    async def _blank(self) -> BaseAgent:
         hosting, blueprint = self._hosting, self.blueprint
         agent = await self._make()
         if blueprint.state_class and "state" not in agent.__dict__:
@@ -125,6 +157,10 @@ class Actor:
             if self._key not in hosting.first_states:
                 hosting.first_states[self._key] = await self.snapshot(agent)
             self.good = self.good or hosting.first_states[self._key]
+        return agent
+
+    async def _start(self) -> BaseAgent:
+        agent = await self._blank()
         if self.good:
             await self._load(agent, self.good)
         if type(agent).on_start is not BaseAgent.on_start or not self.good:

@@ -158,6 +158,11 @@ class HandlerContext(Context):
     async def cancel(self, conversation_id: str) -> None:
         sending.cancel(self._outbox, conversation_id)
 
+    def delete_self(self) -> None:
+        self._outbox.is_root()  # A step must not, since a replay would skip it.
+        self._outbox.life.check_alive()
+        self._outbox.deletes = True
+
     # Users
 
     async def tell_user(

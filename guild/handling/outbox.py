@@ -38,7 +38,8 @@ class Send(NamedTuple):
 
 class Outbox:
     __slots__ = (
-        "_queued_bytes", "_sends", "address", "effects", "errors", "handed_on", "head", "journal", "life",
+        "_queued_bytes", "_sends", "address", "deletes",
+        "effects", "errors", "handed_on", "head", "journal", "life",
         "next_slot", "own_work", "pieces", "services", "settings", "slept",
     )  # fmt: skip
 
@@ -55,6 +56,8 @@ class Outbox:
         """For sends that are made on an error's way out, before there is a journal."""
         self.handed_on = False
         """Whether somebody else is to answer the request."""
+        self.deletes = False
+        """Whether the instance's state goes with the handler's last commit."""
         self.slept: str | None = None
         """The timer of the last sleep, from which the conversation's limits count afresh."""
         self.pieces = 0

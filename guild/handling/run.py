@@ -14,7 +14,7 @@ from guild.core.blueprint import Handler
 from guild.core.errors import HandlerTimeout
 from guild.core.messages import DATA
 from guild.core.outcomes import CANCELLED, Failure
-from guild.handling import failures
+from guild.handling import expiry, failures
 from guild.handling.calls.screens import reset_pieces
 from guild.handling.checkpoints import Checkpoints
 from guild.handling.context import HandlerContext
@@ -60,8 +60,8 @@ class Run:
             origin = await self._resume(before_handler) if delivery.progress or before_handler else None
             if delivery.overruled_with:
                 return self._with_clean_up(self._overruled(delivery.overruled_with))
-            if "control" in head and head["control"] == "forget":
-                return await self._forget()
+            if "control" in head and (controlled := await self._control()):
+                return controlled
             handler, arguments = choose(actor.blueprint, head, delivery.body, ctx)
             self.handler = handler
             life.deadline = monotonic() + (handler.mark.timeout or outbox.settings.handler_timeout)
@@ -81,6 +81,9 @@ class Run:
             if "reply" in head and not outbox.handed_on:
                 name, body = encode_answer(actor.blueprint, handler, head["type"], answer, outbox.settings)
                 outbox.effects.append(self._answer(name, body))
+            if outbox.deletes:
+                await self._close_agent()
+                state = FORGOTTEN
         except BaseException as error:
             return await self._after_error(error, ctx)
         finally:
@@ -141,10 +144,26 @@ class Run:
         self.checkpoints.check_complete()
         return answer
 
-    async def _forget(self) -> Finished:
-        await self.instance.actor.forget(self.services.log)
+    async def _control(self) -> Finished | None:
+        """The end of a message that replaces or removes the state, for which no handler runs."""
+        if self.head["control"] in ("forget", "delete"):
+            result = Finished("ok", [], FORGOTTEN)
+        elif self.head["control"] == "set_state":
+            result = Finished("ok", [], await self.instance.actor.vet(self.delivery.body))
+        elif expiry.is_notice(self.head):
+            result = await expiry.judge(self.delivery, self.instance, self.services)
+        else:
+            return None
+        if result.state is not None:
+            await self._close_agent()
+        if "reply" in self.head:
+            result.effects.append(self._answer(DATA, b"null"))
+        return result
+
+    async def _close_agent(self) -> None:
+        """What the object has cached belongs to a state that is about to go."""
+        await self.instance.actor.close(self.services.log)
         self.life.check_alive()
-        return Finished("ok", [self._answer(DATA, b"null")] if "reply" in self.head else [], FORGOTTEN)
 
     # While it runs
 

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from guild.core.agent import BaseAgent, BaseAgentProps, Scope
 from guild.core.directory import Subscription
+from guild.core.durations import Duration
 from guild.core.ids import TopicId, shortest_form
 from guild.core.settings import Settings
 from guild.spec.agents import bind
@@ -76,6 +77,9 @@ class AgentBuilder(_Builder):
 
     def set_user_facing(self, user_facing: bool = True) -> Self:
         return self._set(user_facing=user_facing)
+
+    def set_state_ttl(self, state_ttl: Duration | None) -> Self:
+        return self._set(state_ttl=state_ttl)
 
     def build_spec(self) -> AgentSpec:
         """Return the spec, or raise `SpecError`.

@@ -20,6 +20,7 @@ from pydantic import (
 
 from guild.core.agent import BaseAgentProps, Scope
 from guild.core.directory import Subscription
+from guild.core.durations import Seconds
 from guild.core.errors import InvalidValue, did_you_mean
 from guild.core.ids import AgentId, TopicId, check_name, shortest_form
 from guild.core.messages import is_message_class, wire_name
@@ -136,6 +137,8 @@ class AgentSpec(_Spec):
     """Running handlers per worker. The default is settings.concurrency."""
     user_facing: bool = False
     """Whether users may name it as their target."""
+    state_ttl: Seconds | None = None
+    """How long an instance's state is kept after its last message. The default is for ever."""
 
     # With the fields that they stand for, so that a copy with other values does not inherit them.
     _live_objects: tuple[str, dict[str, Any], LiveObjects] = PrivateAttr(("", {}, LiveObjects()))

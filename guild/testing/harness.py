@@ -82,7 +82,7 @@ class GuildUnderTest(Guild):
         __tracebackhide__ = True
         await self._until_idle(seconds(timeout))
 
-    async def advance(self, duration: Duration | str) -> None:
+    async def advance(self, duration: Duration) -> None:
         """Let this much of the guild's time pass, and return when all that it set off is done.
 
         The clock stops at each timer on the way, so one that another has set fires in its turn.

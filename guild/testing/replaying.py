@@ -47,7 +47,9 @@ async def _ending(run: Run, result: object) -> list[str]:
         name, body = encode(result, run.services.settings, answer=True)
         lines.append(f"answer {name}: {body.decode()}")
     actor = run.instance.actor
-    if actor.agent and (state := await actor.snapshot(actor.agent)):
+    if run.outbox.deletes:
+        lines.append("delete_self")
+    elif actor.agent and (state := await actor.snapshot(actor.agent)):
         lines.append(f"state: {state.decode()}")
     return lines
 

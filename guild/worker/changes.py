@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import orjson
 
+from guild.handling import expiry
 from guild.handling.actor import Actor
 from guild.handling.dispatch import bookkeeping
 from guild.handling.mailbox import Delivery, Mailbox
@@ -71,16 +72,26 @@ class Changes:
         head = delivery.head
         if "control" in head or "move" in head:
             result.effects.append(bookkeeping(head, self._inbox.agent_id))
+        if ttl := self._actor.state_ttl:
+            self._keep_for(ttl, delivery, result)
         change = self._change(delivery, result.effects, result.state, delivery)
         if result.overruled:
             change.conversation = None
-        if result.state != FORGOTTEN:  # The log must not name a user who has just been forgotten.
+        if head.get("control") != "forget":  # The log must not name a user who has just been forgotten.
             change.row = self._log_row(delivery, result.outcome, result.error, started)
         if in_turn:
             self.uncommitted += self._committer.add(change)
         else:
             change.listener = None  # Nothing builds on it.
             self._committer.add(change)
+
+    def _keep_for(self, ttl: float, delivery: Delivery, result: Finished) -> None:
+        if expiry.is_notice(delivery.head):
+            if len(self._mailbox) > 1:  # The message behind it will set the timer again.
+                result.outcome, result.state = "skipped", None
+        elif result.state != FORGOTTEN:
+            state = result.state or self._actor.good
+            result.effects.append(expiry.renew(self._inbox.agent_id, delivery, state, ttl))
 
     def retry(self, delivery: Delivery, result: Retry, started: float) -> None:
         row, progress = self._log_row(delivery, "retried", result.error, started), delivery.track()
@@ -108,6 +119,8 @@ class Changes:
             removes.finished = True
         before = self._actor.good
         written = self._actor.keep(state) if state else state
+        if state == FORGOTTEN:
+            self._actor.forget()
         return Change(effects, self._inbox, delivery.head["conv"], self, removes, self._key, written, before)
 
     def _log_row(self, delivery: Delivery, outcome: str, error: str, started: float) -> tuple[Any, ...]:

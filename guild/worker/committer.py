@@ -21,6 +21,7 @@ from guild.handling.observer import Observer
 from guild.handling.results import FORGOTTEN
 from guild.outbound.batch import Batch, Effect
 from guild.outbound.catalog import Catalog
+from guild.outbound.removal import remove_instance
 from guild.streams.broker import entry_order
 from guild.streams.connect.refusals import wrong_type
 from guild.streams.keys import Keys
@@ -198,7 +199,10 @@ def build_commit(changes: Sequence[Change], batch: Batch) -> tuple[int, list[Fen
                 entry_ids.append(delivery.entry_id)
                 if delivery.progress:
                     batch.drop(inbox.progress_key, delivery.entry_id)
-            if change.state is not None:
+            if change.state == FORGOTTEN:
+                states[inbox].pop(change.key, None)
+                remove_instance(inbox.agent_id, inbox.number, change.key, batch)
+            elif change.state is not None:
                 states[inbox][change.key] = change.state
                 batch.size += len(change.state)
         if change.conversation:
@@ -212,8 +216,7 @@ def build_commit(changes: Sequence[Change], batch: Batch) -> tuple[int, list[Fen
     for inbox, entry_ids in removed.items():
         batch.remove_entries(inbox.stream, entry_ids)
     for inbox, by_key in states.items():
-        batch.put(inbox.state_key, *[part for item in by_key.items() if item[1] for part in item])
-        batch.drop(inbox.state_key, *[key for key, state in by_key.items() if state == FORGOTTEN])
+        batch.put(inbox.state_key, *[part for item in by_key.items() for part in item])
     if rows:
         batch.log(len(rows), batch.settings.handled_log_length, orjson.dumps(rows))
         for (agent, outcome), number in Counter([row[:2] for row in rows]).items():

@@ -33,15 +33,18 @@ EXPORTS = {
 
 MEMBERS = {
     "Guild": """
-    ask ask_stream broadcast cancel connect dead_letters directory discard_dead gather id listen name
-    publish register register_instance remove retry_dead run send settings state subscribe unsubscribe user
+    ask ask_stream broadcast cancel connect dead_letters delete directory discard_dead gather id instances
+    listen name
+    publish register register_instance remove retry_dead run send set_state settings state subscribe
+    unsubscribe user
     wait_idle
 """,
     "User": """
     answer ask cancel events forget history questions send turns
 """,
     "Context": """
-    agree ask ask_user attempt broadcast cancel conversation_id defer dialogue directory emit flush forward
+    agree ask ask_user attempt broadcast cancel conversation_id defer delete_self dialogue directory emit
+    flush forward
     gather idempotency_key in_reply_to logger message_id now patched publish reply resume_dialogue route send
     sender settings show sleep start_dialogue start_dialogues step stream tell_user topic user_id uuid
     wait_for
@@ -54,7 +57,7 @@ MEMBERS = {
 """,
     "AgentBuilder": """
     add_topic build_spec set_concurrency set_description set_id set_name set_partitions set_properties
-    set_scope set_user_facing
+    set_scope set_state_ttl set_user_facing
 """,
     "GuildBuilder": """
     add_agent_spec add_import_path add_route build_spec from_file set_description set_id set_name

@@ -1,8 +1,8 @@
-"""`guild send`, `ask`, `publish` and `state`."""
+"""`guild send`, `ask`, `publish`, `state` and `instances`."""
 
 import json
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -95,30 +95,82 @@ def publish(
     _show_receipt(receipt, as_json)
 
 
-def state(source: GuildArgument, agent: _Agent, url: UrlOption = None, as_json: JsonOption = False) -> None:
-    """Print an instance's committed state."""
-    stored = loop.as_client(source, url, lambda guild: guild.state(agent))
+def state(
+    source: GuildArgument,
+    agent: _Agent,
+    new: Annotated[
+        str | None,
+        typer.Option("--set", metavar="JSON", help="Replace the whole state with this, or - for stdin."),
+    ] = None,
+    delete: Annotated[bool, typer.Option("--delete", help="Remove the state.")] = False,
+    timeout: Annotated[
+        str, typer.Option(metavar="DURATION", help="How long a change may wait for its turn.")
+    ] = "30s",
+    url: UrlOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print an instance's committed state, or first replace or remove it."""
+    if new is not None and delete:
+        raise InvalidValue("Give only one of --set and --delete.")
+    fields = None if new is None else _json_object("The state's fields", as_typed(new))
+
+    async def call(guild: "Guild") -> dict[str, Any] | None:
+        if delete or fields is not None:
+            await _point_out_trouble(guild, agent, None)
+        if delete:
+            await guild.delete(agent, timeout=timeout)
+        elif fields is not None:
+            await guild.set_state(agent, fields, timeout=timeout)
+        return await guild.state(agent)
+
+    stored = loop.as_client(source, url, call)
     if stored is None and not as_json:
         output.show(f"{agent} has no stored state.")
     else:
         output.show_json(stored)
 
 
+def instances(
+    source: GuildArgument,
+    agent: Annotated[str, typer.Argument(metavar="AGENT", help="An agent's id.")],
+    prefix: Annotated[
+        str, typer.Option(metavar="TEXT", callback=as_typed, help="Only keys that start with this.")
+    ] = "",
+    url: UrlOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List an agent's instances that have state."""
+
+    async def call(guild: "Guild") -> None:
+        found = guild.instances(agent, prefix=prefix)
+        if as_json:
+            output.show_json([str(each) async for each in found])
+        else:
+            async for each in found:
+                output.show(str(each))
+
+    loop.as_client(source, url, call)
+
+
 def _message(name: str, fields: str) -> "RawMessage":
     from guild.core.messages import RawMessage
 
+    return RawMessage(name, _json_object("The message's fields", fields))
+
+
+def _json_object(what: str, fields: str) -> dict[str, Any]:
     try:
         payload = json.loads(sys.stdin.buffer.read() if fields == "-" else fields)
     except (ValueError, RecursionError) as error:
         problem = f"are not JSON ({error})"
     else:
         if isinstance(payload, dict):
-            return RawMessage(name, payload)
+            return payload
         problem = "must be a JSON object"
-    raise InvalidValue(f"""The message's fields {problem}. Write them as in '{{"amount": 5}}'.""")
+    raise InvalidValue(f"""{what} {problem}. Write them as in '{{"amount": 5}}'.""")
 
 
-async def _point_out_trouble(guild: "Guild", instance: str, name: str) -> None:
+async def _point_out_trouble(guild: "Guild", instance: str, name: str | None) -> None:
     """Warn when nothing can handle the message yet.
 
     This is not an error, because a worker, or a revision with the handler, may be about to start.
@@ -128,7 +180,7 @@ async def _point_out_trouble(guild: "Guild", instance: str, name: str) -> None:
     directory = await guild.directory()
     agent = directory[AgentId.from_str(instance).type]
     taken = sorted({handler.type for handler in agent.handlers})
-    if taken and name not in taken and "*" not in taken:
+    if name is not None and taken and name not in taken and "*" not in taken:
         hint = did_you_mean(name, taken) or f" It takes: {', '.join(taken)}."
         output.complain(f"{agent.id} has no handler for {name}.{hint}")
     if not any(agent.id in worker.agents for worker in directory.workers):

@@ -1,6 +1,6 @@
 """What is stored for instances and their handlers: state, progress records, journals and waits."""
 
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 
 from guild.streams.broker import Broker, as_dict
 
@@ -8,6 +8,17 @@ from guild.streams.broker import Broker, as_dict
 async def state(broker: Broker, agent: str, partition: int, key: str) -> bytes | None:
     stored: bytes | None = await broker.call("HGET", broker.keys.state(agent, partition), key)
     return stored
+
+
+async def keys_with_state(broker: Broker, agent: str, partition: int, prefix: str) -> AsyncIterator[str]:
+    """The keys of a partition's instances, each once, read a page at a time."""
+    states, cursor, seen = broker.keys.state(agent, partition), None, set[bytes]()
+    while cursor is None or int(cursor):
+        cursor, page = await broker.call(*broker.script("fields", [states], (cursor or 0, 250, prefix)))
+        for key in page:
+            if key not in seen:
+                seen.add(key)
+                yield key.decode()
 
 
 async def progress(

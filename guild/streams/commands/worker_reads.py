@@ -62,3 +62,6 @@ class WorkerReads:
 
     async def cancelled_conversations(self) -> set[str]:
         return {each.decode() async for each, _ in self._broker.scan(self._keys.cancelled, "ZSCAN")}
+
+    async def has_timer(self, timer_id: str) -> bool:
+        return await self._broker.call("ZSCORE", self._broker.keys.timers, timer_id) is not None

@@ -1,0 +1,18 @@
+"""Removes what a guild stores for one instance."""
+
+from guild.core.ids import derive_id
+from guild.outbound.batch import Batch
+
+
+def remove_instance(agent: str, partition: int, key: str, batch: Batch) -> None:
+    """Every way to remove an instance comes here: `forget`, `delete`, `delete_self` and `state_ttl`.
+
+    A worker calls it for each change whose state is `FORGOTTEN`, after that change's own effects.
+    """
+    batch.drop(batch.keys.state(agent, partition), key)
+    batch.remove_timer(expiry_timer(agent, key))
+
+
+def expiry_timer(agent: str, key: str) -> str:
+    """The id of the timer that holds an instance's `state_ttl`."""
+    return f"expire:{derive_id(f'{agent}/{key}')}"
