@@ -54,14 +54,14 @@ class Lifecycle:
         if why == "timeout":
             self.deadline = math.inf
         if self.activity and not self._spared():
-            self.activity.root.cancel()
+            self.activity.interrupt()
 
     def diverge(self, mismatch: ReplayMismatch) -> None:
         """Stop the handler, unless it is being stopped already. A caller within it must raise by itself."""
         if not (self.interruption or self.failing):
             self.interruption, self.mismatch = "mismatch", mismatch
             if self.activity and self.activity.root is not asyncio.current_task():
-                self.activity.root.cancel()
+                self.activity.interrupt()
 
     def _spared(self) -> bool:
         """A superseded handler goes on until its running steps have ended."""

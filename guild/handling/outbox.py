@@ -105,7 +105,7 @@ class Outbox:
         """What a journal would note of the present call, in case this run gets one."""
         activity, task = self.life.activity, asyncio.current_task()
         branch = activity.name_of(task) if activity and task else ""
-        if (error := sys.exception()) is None:
+        if (error := activity.error_in_hand() if activity else None) is None:
             return branch, ""
         self.errors = self.errors or ErrorTrail()
         self.errors.handled_at(error, Turn(1, self.next_slot))

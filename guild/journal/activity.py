@@ -6,6 +6,7 @@ are, and notes the call if it is made in a handler's context. When no handler ma
 """
 
 import asyncio
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from types import FrameType
@@ -22,6 +23,8 @@ _WATCHED = ("call_soon", "call_later", "call_at")
 
 # Functions in which a task waits for tasks that it has started, and for nothing else.
 _JOINS = {("asyncio.taskgroups", "__aexit__"), ("guild.outbound.gathering", "gather")}
+# Functions in which a task waits for a word from another, which may have been cancelled.
+_HANDOFFS = {("asyncio.locks", "wait"), *(("asyncio.queues", name) for name in ("get", "put"))}
 
 
 class LoopWatcher:
@@ -74,12 +77,14 @@ class Activity:
     """What one handler has going on in the event loop: its tasks, its timers and its callbacks."""
 
     __slots__ = (
+        "_errors",
         "_prune_at",
         "_started",
         "_timers",
         "_watcher",
         "branches",
         "loop",
+        "on_interrupt",
         "on_stir",
         "root",
         "stirred",
@@ -95,6 +100,7 @@ class Activity:
         self.stirred = False
         """Set whenever one of its callbacks is scheduled."""
         self.on_stir: Callable[[], None] | None = None
+        self.on_interrupt: Callable[[], None] | None = None
         self.used = False
         """Whether it has started a task or a timer, which might outlive the handler."""
         self._watcher: LoopWatcher | None = None
@@ -102,6 +108,7 @@ class Activity:
         self.branches: dict[_Task, str] = {}
         """Its other unfinished tasks. `2.1` names the first task that the handler's second task started."""
         self._started: dict[_Task | None, int] = {}
+        self._errors: dict[_Task | None, BaseException] = {}
         self._timers: list[asyncio.Handle] = []
         self.watch()
 
@@ -117,6 +124,12 @@ class Activity:
             watcher.users -= 1
             if not watcher.users:
                 watcher.remove()
+
+    def interrupt(self) -> None:
+        """Stop the handler from outside."""
+        if self.on_interrupt:
+            self.on_interrupt()
+        self.root.cancel()
 
     def note_callback(self, callback: Any) -> None:
         if self._watcher:
@@ -145,10 +158,19 @@ class Activity:
             number = self._started[parent] = self._started.get(parent, 0) + 1
             name = self.branches[task] = f"{self.branches[parent]}.{number}" if parent else str(number)
             self.used = True
+            if error := self.error_in_hand():
+                self._errors[task] = error
             task.add_done_callback(self._forget)
         return name
 
+    def error_in_hand(self) -> BaseException | None:
+        """The error that the present task handles, or else the one that was being handled when it started."""
+        return sys.exception() or (
+            self._errors.get(asyncio.current_task(self.loop)) if self._errors else None
+        )
+
     def _forget(self, task: _Task) -> None:
+        self._errors.pop(task, None)
         del self.branches[task]
         self._started.pop(task, None)
 
@@ -161,9 +183,15 @@ class Activity:
             return False
         return all(map(self._joins, {self.root, *self.branches}.difference(calls)))
 
+    def deadlocked(self) -> list[_Task]:
+        """The tasks that wait at a queue or an event, if all the others wait only for the handler's tasks."""
+        tasks = [self.root, *self.branches]
+        stuck = [task for task in tasks if not _HANDOFFS.isdisjoint(map(_function, _frames(task)))]
+        return stuck if all(map(self._joins, set(tasks).difference(stuck))) else []
+
     def _joins(self, task: _Task) -> bool:
         for frame in _frames(task):
-            function = frame.f_globals.get("__name__"), frame.f_code.co_name
+            function = _function(frame)
             if function == ("asyncio.tasks", "_wait"):
                 return all(map(self._is_own, frame.f_locals.get("fs", [None])))
             if function in _JOINS:
@@ -175,6 +203,10 @@ class Activity:
         if children := getattr(future, "_children", None):
             return all(map(self._is_own, children))
         return future in self.branches or (future is not None and future.done())
+
+
+def _function(frame: FrameType) -> tuple[str, str]:
+    return frame.f_globals.get("__name__", ""), frame.f_code.co_name
 
 
 def _frames(task: _Task) -> Iterator[FrameType]:

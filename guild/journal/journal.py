@@ -13,9 +13,8 @@ Invariants:
 import asyncio
 import inspect
 import re
-import sys
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import orjson
 
@@ -70,7 +69,8 @@ class Journal:
         self._recorded: dict[str, Turn] = {}
         self._place = self._last_place = 0
         self._patches: dict[str, bool] = {}
-        self._callers: dict[asyncio.Task[Any], None] = {}
+        self._callers: set[str] = set()
+        """The names of the tasks that have made a call, and of those that started them."""
         self._searching: set[int] = set()
         self._other_fields: Fields = {}
         """Fields that this run has no more use for, or does not know."""
@@ -112,10 +112,11 @@ class Journal:
         self.turns.replay = Replay(dict(self.entries), dict(self._recorded))
 
     def close(self) -> None:
-        """The tasks that have made a call here end with the run."""
+        """The tasks that have made a call here end with the run, and so do those that started them."""
         self.turns.close()
-        for task in self._callers:
-            task.cancel()
+        for task, name in self._activity.branches.items():
+            if name in self._callers:
+                task.cancel()
 
     # Calls
 
@@ -123,16 +124,16 @@ class Journal:
         """The record of this call, if an earlier run made it. A call's slot is -1 until it has one."""
         task = asyncio.current_task()
         if task and not call.root:
-            call.branch = self._activity.name_of(task)
-            if not call.lenient and task not in self._callers:
-                self._callers[task] = None
-                task.add_done_callback(self._callers.pop)
+            name = call.branch = self._activity.name_of(task)
+            while name and not call.lenient and name not in self._callers:
+                self._callers.add(name)
+                name = name.rpartition(".")[0]
         try:
             found = self.replay.claim(call, self._activity.branches.values())
         except ReplayMismatch as mismatch:
             self._owner.diverged(mismatch)
             raise asyncio.CancelledError from None  # An `except` must not take the handler elsewhere.
-        if error := sys.exception():
+        if error := self._activity.error_in_hand():
             slot = found.slot if found and not found.optional else self.next_slot
             self.errors.handled_at(error, Turn(self._place + 1, slot))
         if self.errors and not found:

@@ -10,7 +10,6 @@ is left, and the handler is *settled*. No count of loop turns and no clock decid
 
 import asyncio
 import contextvars
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -59,19 +58,23 @@ class Turns:
         self._any_time: set[str] = set()
         self._held: list[_Wait] = []
         self._nudged: list[str] = []
-        self._cancelled: deque[tuple[asyncio.Future[bool], asyncio.Future[Any] | None]] = deque()
+        self._cancelled: list[tuple[str, int, asyncio.Future[bool], asyncio.Future[Any] | None]] = []
+        """A heap of the cancelled calls, by the name of their task."""
         self._working = 0
         self.given = ""
         """The field whose turn it is."""
         self._looking: asyncio.Handle | None = None
         self._outside = contextvars.Context()
-        self._closed = False
-        activity.on_stir = self.look_again
+        self._closed = self._interrupted = False
+        activity.on_stir, activity.on_interrupt = self.look_again, self._interrupt
 
     def close(self) -> None:
-        self._closed, self._activity.on_stir = True, None
+        self._closed = True
+        self._activity.on_stir = self._activity.on_interrupt = None
         if self._looking:
             self._looking.cancel()
+        for _, _, future, _ in self._cancelled:
+            future.cancel()
 
     @property
     def at_rest(self) -> bool:
@@ -101,8 +104,15 @@ class Turns:
         await wait.future
 
     async def after_cancel(self, unwinding: asyncio.Future[Any] | None) -> None:
-        """A cancelled step takes time to unwind, and none in a replay. In both cases it costs one turn."""
-        self._cancelled.append((future := self._loop.create_future(), unwinding))
+        """Wait for the turn in which a cancelled call ends.
+
+        These turns go by the tasks' names, because a `TaskGroup`, or a loop over what `asyncio.wait` returns,
+        cancels in the order of a set, which differs from run to run. A step is first left to unwind, which
+        takes no time in a replay.
+        """
+        task, future = asyncio.current_task(self._loop), self._loop.create_future()
+        assert task
+        heappush(self._cancelled, (self._activity.name_of(task), id(future), future, unwinding))
         self._schedule_look()
         await future
 
@@ -155,7 +165,7 @@ class Turns:
     # Giving turns
 
     def look_again(self) -> None:
-        if self._waits or self._held or self._cancelled:
+        if self._waits or self._held or self._cancelled or self._interrupted:
             self._schedule_look()
 
     def _schedule_look(self) -> None:
@@ -168,6 +178,8 @@ class Turns:
         self._looking = None
         if self._activity.stirred:
             self.look_again()
+        elif self._interrupted:
+            self._unblock()
         elif give := self._next_turn():
             if self._runner.acquire_slot():
                 give()
@@ -180,10 +192,10 @@ class Turns:
 
     def _next_turn(self) -> Callable[[], None] | None:
         while self._cancelled:
-            future, unwinding = self._cancelled[0]
+            _, _, future, unwinding = self._cancelled[0]
             if not future.done():
                 return None if unwinding and not unwinding.done() else self._end_cancelled
-            self._cancelled.popleft()
+            heappop(self._cancelled)
         if field := self._next_recorded() or next(filter(self._is_due, sorted(self._any_time)), None):
             return partial(self._give, field)
         if not self.replay.done:
@@ -224,14 +236,27 @@ class Turns:
         held, nudged, self._held, self._nudged = self._held, self._nudged, [], []
         for wait in (*held, *(self._waits[field] for field in nudged if field in self._waits)):
             self._wake(wait.future, False)
+        self.look_again()  # The nudged calls may all have been cancelled since.
 
     def _end_cancelled(self) -> None:
-        self._wake(self._cancelled.popleft()[0], False)
+        self._wake(heappop(self._cancelled)[2], False)
 
     def _wake(self, future: asyncio.Future[bool], has_turn: bool) -> None:
         if not future.done():
             future.set_result(has_turn)
         self.look_again()
+
+    def _interrupt(self) -> None:
+        self._interrupted = True
+        self._schedule_look()
+
+    def _unblock(self) -> None:
+        """One cancel may not end a handler. A failing `TaskGroup` swallows it, and a `finally` may start
+        tasks whose calls are all refused, and then wait to hear from them."""
+        calls = [wait.future for wait in (*self._waits.values(), *self._held)]
+        calls += [future for _, _, future, _ in self._cancelled]
+        for blocked in [call for call in calls if not call.done()] or self._activity.deadlocked():
+            blocked.cancel()
 
     def _check_for_deadlock(self) -> None:
         """A recorded call is missing. That is no mismatch while some task may still be on its way to it."""

@@ -10,6 +10,7 @@ from guild.core.ids import AgentId
 from guild.core.messages import DATA, Expected, encode
 from guild.core.outcomes import Gathered, unwrap
 from guild.core.protocols import Protocol
+from guild.handling.calls.cancelling import cancelled_in_turn
 from guild.handling.checkpoints import Checkpoints
 from guild.handling.outbox import check_cycle
 from guild.journal.values import digest_of
@@ -26,6 +27,7 @@ async def agree(checkpoints: Checkpoints) -> None:
     await _commit_once(checkpoints, "agree", lambda batch: batch.agree(reply) if reply else None)
 
 
+@cancelled_in_turn
 async def _commit_once(checkpoints: Checkpoints, kind: str, *effects: Effect) -> None:
     entry, new = await checkpoints.recall(kind, "")
     journal = checkpoints.journal
@@ -37,6 +39,7 @@ async def _commit_once(checkpoints: Checkpoints, kind: str, *effects: Effect) ->
     await journal.outcome(entry)
 
 
+@cancelled_in_turn
 async def ask(
     checkpoints: Checkpoints,
     to: AgentId | str,
@@ -83,6 +86,7 @@ async def gather(
     return await gathering.gather(asked, lambda to: ask(checkpoints, to, message, expect, timeout), quorum)
 
 
+@cancelled_in_turn
 async def speakers(checkpoints: Checkpoints, protocol: Protocol | str, message: object) -> list[AgentId]:
     """The other agents that speak a protocol. A replay gets the same ones, whoever has joined since."""
     catalog, own = checkpoints.services.catalog, checkpoints.instance.agent_id
@@ -101,6 +105,7 @@ async def speakers(checkpoints: Checkpoints, protocol: Protocol | str, message: 
     return list(map(AgentId.from_str, found))
 
 
+@cancelled_in_turn
 async def sleep(checkpoints: Checkpoints, duration: Duration) -> None:
     duration_ms, head = milliseconds(duration), checkpoints.delivery.head
     entry, new = await checkpoints.recall("sleep", "")

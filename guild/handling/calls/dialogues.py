@@ -18,6 +18,7 @@ from guild.core.messages import DATA, decode, encode
 from guild.core.protocols import Protocol
 from guild.core.sessions import Move, Session, SessionRecord, after_move, choose_edge, other
 from guild.handling.calls.asking import speakers
+from guild.handling.calls.cancelling import cancelled_in_turn
 from guild.handling.checkpoints import Checkpoints
 from guild.handling.outbox import change_conversation
 from guild.journal import values
@@ -37,6 +38,7 @@ async def enter(checkpoints: Checkpoints) -> Session:
     return session
 
 
+@cancelled_in_turn
 async def start(
     checkpoints: Checkpoints,
     dialogue: DialogueProtocol,
@@ -88,6 +90,12 @@ async def resume(checkpoints: Checkpoints, session_id: str) -> Session:
     return session
 
 
+@cancelled_in_turn
+async def _send(checkpoints: Checkpoints, session: "_Session", message: object) -> None:
+    entry, _ = await checkpoints.recall("move", session.id, values.digest_of(type(message).__name__, message))
+    await session._move(entry, message, None)
+
+
 async def _check_peer(catalog: Catalog, dialogue: BoundDialogue, peer: AgentId) -> None:
     for _ in range(2):
         spoken = {each.name: each.digest for each in catalog.directory[peer.type].protocols}
@@ -135,9 +143,7 @@ class _Session(Session):
         ]
 
     async def send(self, message: object) -> None:
-        digest = values.digest_of(type(message).__name__, message)
-        entry, _ = await self._checkpoints.recall("move", self.id, digest)
-        await self._move(entry, message, None)
+        await _send(self._checkpoints, self, message)
 
     @property
     def _bound(self) -> BoundDialogue:

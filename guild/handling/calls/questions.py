@@ -11,6 +11,7 @@ from guild.core.errors import InvalidMessage
 from guild.core.ids import check_text, derive_id
 from guild.core.messages import check_size
 from guild.core.outcomes import FAILURE, unwrap
+from guild.handling.calls.cancelling import cancelled_in_turn
 from guild.handling.calls.screens import user_of
 from guild.handling.checkpoints import Checkpoints
 from guild.journal.entries import Entry, Outcome
@@ -20,6 +21,7 @@ from guild.outbound.batch import Batch, Effect, failure_body
 _WITHDRAWN = failure_body("cancelled", "The question was withdrawn.")
 
 
+@cancelled_in_turn
 async def ask_user(
     checkpoints: Checkpoints, text: str, user_id: str | None, expect: Any, timeout: Duration
 ) -> Any:

@@ -9,6 +9,7 @@ from guild.core.durations import Duration, milliseconds
 from guild.core.errors import DefinitionError, InvalidMessage
 from guild.core.messages import decode, is_message_class, wire_name
 from guild.core.outcomes import FAILURE, unwrap
+from guild.handling.calls.cancelling import cancelled_in_turn
 from guild.handling.checkpoints import Checkpoints
 from guild.handling.mailbox import Delivery
 from guild.journal.entries import Entry, Outcome
@@ -17,6 +18,7 @@ from guild.streams.broker import entry_order
 T = TypeVar("T")
 
 
+@cancelled_in_turn
 async def wait_for(
     checkpoints: Checkpoints, ctx: Context, cls: type[T], match: Callable[..., bool] | None, timeout: Duration
 ) -> T:

@@ -12,6 +12,7 @@ from typing import Any
 
 from guild.core.errors import DefinitionError, ReplayMismatch
 from guild.core.ids import check_text
+from guild.handling.calls.cancelling import wait_for_turn
 from guild.handling.checkpoints import Checkpoints
 from guild.handling.outbox import in_step
 from guild.handling.threads import run_in_thread
@@ -60,7 +61,7 @@ async def _cancel(checkpoints: Checkpoints, running: "_RunningStep | None") -> N
     if running:
         running.stop()
     if not (life.over or life.interruption):
-        await checkpoints.journal.turns.after_cancel(task)
+        await wait_for_turn(checkpoints, task)
     elif task:
         await asyncio.wait([task])
 
