@@ -101,6 +101,20 @@ chaos: .venv/.installed-dev server
 	$(BIN)/python -m tests.faults.chaos $(if $(SEEDS),--seeds $(SEEDS)) $(if $(FAULTS),--faults $(FAULTS)) \
 		$(if $(MESSAGES),--messages $(MESSAGES)) $(if $(ONLY),--only $(ONLY)) $(if $(JOBS),--jobs $(JOBS))
 
+# Generated handlers, restarted at their checkpoints: make soak-replay HANDLERS=20000 SEED=1
+# A handler that fails is printed, with the ONLY= and MODE= that run it again.
+SOAK = $(abspath $(BIN))/python -m tests.journal.generated.soak $(if $(HANDLERS),--handlers $(HANDLERS)) \
+	$(if $(SEED),--seed $(SEED)) $(if $(ONLY),--only $(ONLY)) $(addprefix --mode ,$(MODE))
+.PHONY: soak-replay soak-replay-released
+soak-replay: .venv/.installed-dev server
+	$(SOAK)
+
+# The same on the released code, which fails it. That code cannot unload a handler.
+soak-replay-released: MODE = after before sometimes
+soak-replay-released: HANDLERS = 200
+soak-replay-released: .venv/.installed-dev released server
+	cd $(dir $(RELEASED)) && PYTHONPATH=$(CURDIR) $(SOAK)
+
 # The contract and fault tests, three times: on the oldest Redis and the oldest Valkey that Guild supports, and
 # on the newest Valkey with a newer Python. To use your own programs:
 #     make test-servers SERVERS=/usr/bin/redis-server NEWEST=/usr/bin/valkey-server OTHER_PYTHON=/usr/bin/python3.13
