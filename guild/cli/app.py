@@ -6,6 +6,7 @@ import typer
 
 from guild.cli import logs, output, shutdown
 from guild.cli.commands import (
+    backup,
     chat,
     check,
     dead,
@@ -57,6 +58,8 @@ app.add_typer(dead.app, name="dead", rich_help_panel=_MEND)
 app.command(rich_help_panel=_MEND)(maintenance.cancel)
 app.command(rich_help_panel=_MEND)(maintenance.remove)
 app.command(rich_help_panel=_MEND)(maintenance.doctor)
+app.command(rich_help_panel=_MEND)(backup.backup)
+app.command(rich_help_panel=_MEND)(backup.restore)
 
 
 @app.callback()

@@ -20,6 +20,9 @@ from guild.streams.wire import Command
 Entry = tuple[bytes, list[bytes]]
 """A stream entry's id and its flat fields."""
 
+RESTORING = 9999
+"""The storage format of a guild whose restore has not finished. Every release refuses it."""
+
 
 class StoredDirectory(NamedTuple):
     generation: str
@@ -116,6 +119,10 @@ class Broker:
         (stored_format, generation, version, about), agents = await self._run(
             "directory", (self.keys.meta, self.keys.directory)
         )
+        if stored_format and int(stored_format) == RESTORING:
+            raise BrokerError(
+                "A restore of this guild has not finished. Wait for it, or run `guild restore` again."
+            )
         if stored_format and int(stored_format) > FORMAT:
             raise BrokerError(
                 f"Redis holds this guild in storage format {int(stored_format)}, and this release of Guild "
@@ -223,7 +230,8 @@ class Broker:
     async def sweep(self, dead_letter_ttl_ms: int) -> tuple[int, int]:
         """Remove expired dead letters and cancels. Returns how many letters went, and cancels remain."""
         k = self.keys
-        expired, cancels = await self._run("sweep", (k.dead, k.counts, k.cancelled), dead_letter_ttl_ms)
+        keys = (k.dead, k.counts, k.cancelled, k.meta)
+        expired, cancels = await self._run("sweep", keys, dead_letter_ttl_ms)
         return expired, cancels
 
     def wake_reader(self, stream: str) -> asyncio.Future[Any]:

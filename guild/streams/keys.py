@@ -16,7 +16,7 @@ class Keys:
         self.prefix = prefix = f"guild:{{{guild_id}}}:"
 
         self.meta = prefix + "meta"
-        """Hash, for ever: format, generation, directory version, settings and sequence counters."""
+        """Hash, for ever: format, generation, directory version, settings, counters and a backup's pause."""
         self.directory = prefix + "directory"
         """Hash of agent id to `AgentInfo`, until the agent is removed."""
         self.heartbeats = prefix + "heartbeats"

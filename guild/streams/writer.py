@@ -1,5 +1,6 @@
 """Sends numbered batches of effects, one at a time, so that a repeat changes nothing."""
 
+import asyncio
 import secrets
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from guild.streams.broker import Broker
 from guild.streams.effects import Effects
 from guild.streams.health import wait_refusal
 from guild.streams.link import Link, NoReply
+from guild.streams.wire import Command
 
 
 class BatchResult(NamedTuple):
@@ -89,12 +91,27 @@ class Writer:
             if refusal := await wait_refusal(self._broker):
                 raise BrokerError(f"Nothing was sent, since settings.wait_replicas needs WAIT. {refusal}")
             self._can_wait = True
-        self.number += 1
-        command = self._broker.script(
-            script,
-            (*effects.fixed_keys(self.key), *effects.named),
-            (self.number, self.ttl_ms, version, first, second, *effects.pack()),
-        )
+        keys = (*effects.fixed_keys(self.key), *effects.named)
+        args = (self.ttl_ms, version, first, second, *effects.pack())
+        while True:
+            self.number += 1
+            result = await self._exchange(self._broker.script(script, keys, (self.number, *args)), replicas)
+            if result.status != "paused":
+                return result
+            await self._wait_for_backup()
+
+    async def _wait_for_backup(self) -> None:
+        """Wait until a backup has ended its pause or let it run out. A batch is too large to poll with."""
+        look = [("HGET", self._broker.keys.meta, "pause"), ("TIME",)]
+        while True:
+            await asyncio.sleep(0.05)
+            match await self.link.exchange(look):
+                case [bytes(pause), [seconds, _]] if int(pause.split()[0]) > int(seconds) * 1000:
+                    pass
+                case _:
+                    return
+
+    async def _exchange(self, command: Command, replicas: int) -> BatchResult:
         patience = self.link.timeout if replicas else 0
         wait = [("WAIT", replicas, int(patience * 1000))] if replicas else []
         connections = max(self.link.connections, 1)

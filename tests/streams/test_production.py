@@ -67,16 +67,21 @@ async def test_the_least_rights_are_enough_for_every_feature_and_each_is_used(se
 
 def test_the_rights_cover_every_command_in_the_source(redis_server):
     """The workout cannot reach every branch."""
-    package, named = Path(guild.__file__).parent, set()
+    package, named, for_backups = Path(guild.__file__).parent, set(), set()
     for file in package.glob("streams/**/*.*"):
         if file.suffix in (".py", ".lua") and file.name not in ("private.py", "sentinels.py"):
-            named |= {word.lower() for word in re.findall(r"""["']([A-Z]+)["']""", file.read_text())}
+            words = {word.lower() for word in re.findall(r"""["']([A-Z]+)["']""", file.read_text())}
+            is_backup = file.parent.name == "backup" or file.name == "export.lua"
+            (for_backups if is_backup else named).update(words)
     granted = {rule[1:] for rule in rules_of_guild() if rule.startswith("+")}
 
     assert granted == {*NEEDED, *OPTIONAL}
     # INCR is an option of ZADD here, and only the test kit, which deletes its guilds, uses SCAN.
     commands = named & set(redis_server.call("COMMAND", "LIST")) - {"incr", "scan"}
     assert commands - {right.partition("|")[0] for right in granted} == {"auth"}  # which needs no right
+    # Workers need none of these, so the manual names them for whoever runs a backup or a restore.
+    more = for_backups & set(redis_server.call("COMMAND", "LIST")) - granted
+    assert more == set(re.findall(r"[` ]\+([a-z]+)", (PROJECT / "docs/operating.md").read_text()))
 
 
 def test_the_docs_list_every_right():

@@ -4,7 +4,7 @@
 -- KEYS, ARGV  as in parts/batch.lua, with
 --   ARGV[4]   JSON: per partition, [lease field, lease, inbox key index, an entry that must be there]
 --   ARGV[5]   JSON: the conversations that must not be cancelled
--- Returns     "ok [failed guard…]", "stale", "wrongtype …", "old", "lost <why>" or "cancelled <conversation>…"
+-- Returns     "ok [failed guard…]", "stale", "paused", "wrongtype …", "old", "lost <why>" or "cancelled <conversation>…"
 --include batch
 
 return run_batch(function(last)

@@ -4,7 +4,7 @@
 -- KEYS, ARGV  as in parts/batch.lua, with
 --   ARGV[4]   JSON: per agent, [id, messages in this batch, the key indexes of its partitions]
 --   ARGV[5]   the most unfinished messages that an agent may have
--- Returns     "ok [failed guard…]", "stale", "wrongtype …", "old" or "full <agent> <room left>"
+-- Returns     "ok [failed guard…]", "stale", "paused", "wrongtype …", "old" or "full <agent> <room left>"
 --include batch
 
 return run_batch(function()

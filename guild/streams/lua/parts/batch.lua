@@ -9,6 +9,7 @@
 -- A name in capitals is that Redis command. A guard that fails skips everything up to its `end`.
 --include clock
 --include notify
+--include pause
 --include types
 local META, WRITER, TIMERS, TIMER_DATA, SIGNALS, NEWS, WAITING, CANCELLED, LEASES = unpack(KEYS, 1, 9)
 
@@ -264,9 +265,11 @@ local function run_batch(check)
     return 'old'
   elseif number > last then
     local wrong = wrong_type()
+    local version, pause = unpack(redis.call('HMGET', META, 'version', 'pause'))
     reply = (wrong and 'wrongtype ' .. wrong)
       or check(last)
-      or (redis.call('HGET', META, 'version') ~= ARGV[3] and 'stale')
+      or (version ~= ARGV[3] and 'stale')
+      or (is_paused(META, pause) and 'paused')
       or apply()
   end
   -- A repeat writes too, which gives a WAIT that follows it something to wait for.
