@@ -47,7 +47,7 @@ from guild.core.errors import (
     Unavailable,
     UnknownAgent,
 )
-from guild.core.handlers import event, every, message_handler, on_guild_start, rpc
+from guild.core.handlers import cron, event, every, message_handler, on_guild_start, rpc
 from guild.core.ids import AgentId, TopicId
 from guild.core.messages import RawMessage, message_type
 from guild.core.outcomes import Chunk, Deferred, Failure, Forwarded, Gathered, Receipt, Reset
@@ -167,6 +167,7 @@ __all__ = [
     "UserProxyAgentProps",
     "WorkerInfo",
     "chit_chat",
+    "cron",
     "event",
     "every",
     "message_handler",

@@ -4,6 +4,7 @@ import asyncio
 import builtins
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AsyncExitStack, suppress
+from datetime import datetime
 from typing import Any, Self, TypeVar, overload
 
 from guild.client import dead_letters, instances, membership, topics
@@ -17,7 +18,7 @@ from guild.client.users import User
 from guild.core.agent import BaseAgent
 from guild.core.context import ASK_TIMEOUT, Targets
 from guild.core.directory import Directory
-from guild.core.durations import Duration, milliseconds, seconds
+from guild.core.durations import Duration, milliseconds, seconds, send_time
 from guild.core.errors import (
     BrokerError,
     UnknownAgent,
@@ -166,11 +167,16 @@ class Guild:
         message: object,
         *,
         delay: Duration | None = None,
+        at: datetime | None = None,
         idempotency_key: str | None = None,
     ) -> Receipt:
-        """Returns once Redis has the message, which may be long before it is handled."""
+        """Returns once Redis has the message, which may be long before it is handled.
+
+        It arrives after `delay`, or when the guild's clock reaches `at`, which is an aware `datetime`.
+        """
         target, delay_ms = self._target(to), 0 if delay is None else milliseconds(delay)
-        identity, _, deliver = self._connection.address(target, message, idempotency_key, delay_ms)
+        at_ms = None if at is None else send_time(at, delay)
+        identity, _, deliver = self._connection.address(target, message, idempotency_key, delay_ms, at_ms)
         await self._connection.writer.submit(deliver, identity)
         return Receipt(identity.message_id, identity.message_id)
 
@@ -318,7 +324,8 @@ class Guild:
     def listen(self, topic: TopicId | str, *, after: str | None = None) -> LogReader[TopicEvent]:
         """Follow a topic from now, from a cursor, or with `after="0"` from the oldest event kept.
 
-        `balances` gives the events of every source, and `balances/alice` those of one.
+        `balances` gives the events of every source, and `balances/alice` those of one. `orders.*` is a
+        pattern, which gives those of every topic that matches.
         """
         return topics.listen(self._connection, topic, after)
 

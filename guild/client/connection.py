@@ -54,7 +54,12 @@ class Connection:
         return identity, head, body
 
     def address(
-        self, to: AgentId, message: object, idempotency_key: str | None, delay_ms: int = 0
+        self,
+        to: AgentId,
+        message: object,
+        idempotency_key: str | None,
+        delay_ms: int = 0,
+        at_ms: int | None = None,
     ) -> tuple[MessageIdentity, Head, Effect]:
         """Compose a message for one instance, and return the effect that delivers it too.
 
@@ -67,7 +72,7 @@ class Connection:
             agent = batch.directory[to.type]
             if agent.proxy and to.key != DEFAULT_KEY:
                 head["user"] = to.key
-            batch.deliver_after(to, head, body, delay_ms)
+            batch.deliver_after(to, head, body, delay_ms, at_ms)
 
         return identity, head, deliver
 

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Iterable
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from typing import Protocol
 from weakref import WeakSet
 
@@ -39,6 +40,8 @@ class Listener:
         self._outcomes: Feed | None = None
         self._news: asyncio.Task[Feed] | None = None
         self._watchers: dict[str, WeakSet[asyncio.Event]] = {}
+        self._patterns: set[str] = set()
+        """The names among those that have a `*`."""
         self._prune_at = 64
         self._trim: asyncio.TimerHandle | None = None
 
@@ -54,9 +57,12 @@ class Listener:
         self.start()
         if len(self._watchers) > self._prune_at:
             self._watchers = {name: events for name, events in self._watchers.items() if events}
+            self._patterns &= self._watchers.keys()
             self._prune_at = 2 * len(self._watchers) + 64
         for log in logs:
-            self._watchers.setdefault(self._broker.keys.name_of(log), WeakSet()).add(grown)
+            self._watchers.setdefault(name := self._broker.keys.name_of(log), WeakSet()).add(grown)
+            if "*" in name:
+                self._patterns.add(name)
         if self._news is None or (self._news.done() and self._news.exception()):
             self._news = asyncio.create_task(
                 follow_notifications(
@@ -108,8 +114,9 @@ class Listener:
         outcomes.trim(self._broker, self.id, self._outcomes.cursor)
 
     def _wake(self, name: str) -> None:
-        for grown in self._watchers.get(name, ()):
-            grown.set()
+        for watched in (name, *(pattern for pattern in self._patterns if fnmatchcase(name, pattern))):
+            for grown in self._watchers.get(watched, ()):
+                grown.set()
 
     def _wake_all(self) -> None:
         for name in self._watchers:

@@ -123,10 +123,14 @@ class LogReader(Generic[T]):
             return
         # A log that began, or began again, while this reader followed it has lost nothing unless it is full.
         if (self._resumed and cursor != b"0") or await length(broker, log) >= self._cap:
-            raise CursorExpired(
-                "The events after this cursor are no longer all kept. Start again with after=None, "
-                'or with after="0" for the oldest that are.'
-            )
+            raise cursor_expired()
+
+
+def cursor_expired() -> CursorExpired:
+    return CursorExpired(
+        "The events after this cursor are no longer all kept. Start again with after=None, "
+        'or with after="0" for the oldest that are.'
+    )
 
 
 def _parse_cursor(cursor: str, logs: int) -> list[str]:

@@ -87,6 +87,8 @@ async def _dead_letter_partition(connection: Connection, agent: AgentInfo, numbe
 
     def drop_progress(batch: Batch) -> None:
         batch.delete(progress)
-        batch.drop(keys.schedule, *[f"tick:{agent.id}.{method}" for method in agent.periods])
+        batch.drop(
+            keys.schedule, *[f"tick:{agent.id}.{method}" for method in (*agent.periods, *(agent.crons or ()))]
+        )
 
     await connection.writer.submit(drop_progress)

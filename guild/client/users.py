@@ -18,7 +18,7 @@ from guild.core.durations import Duration, seconds
 from guild.core.envelope import Head, StoredQuestion
 from guild.core.errors import InvalidMessage, QuestionClosed
 from guild.core.ids import AgentId, check_length, check_text, check_user_id
-from guild.core.messages import DATA, decode, encode
+from guild.core.messages import decode, encode
 from guild.core.outcomes import Chunk, Receipt, Reset
 from guild.core.users import (
     CancelTurns,
@@ -31,9 +31,10 @@ from guild.core.users import (
     UserEvent,
     UserMessage,
 )
+from guild.journal.entries import Entry
 from guild.outbound.batch import CHUNK, RESET, Batch, Effect
 from guild.outbound.clock import moment
-from guild.streams.commands import users
+from guild.streams.commands import instances, users
 
 UserInput = str | UserMessage | UserChatRequest
 
@@ -132,7 +133,8 @@ class User:
         question: StoredQuestion = orjson.loads(written)
         _, body = encode(value, connection.settings, answer=True)
         check_answer(codec_for(Any).load(body), question["schema"])
-        if not await connection.writer.submit(lambda batch: batch.close_question(question, DATA, body)):
+        rivals = await _rivals(connection, question)
+        if not await connection.writer.submit(lambda batch: batch.answer_question(question, body, rivals)):
             raise closed
 
     async def cancel(self) -> None:
@@ -166,6 +168,15 @@ def with_strict_keys(user: User) -> User:
     strict = copy(user)
     strict._strict_keys = True
     return strict
+
+
+async def _rivals(connection: Connection, question: StoredQuestion) -> list[StoredQuestion]:
+    """The other questions of its `ask_anyone`. Only the journal lists them, so no record names others."""
+    if "race" not in question:
+        return []
+    fields = await instances.journal(connection.broker, question["journal"])
+    asked = (Entry.from_fields(value).question for field, value in fields.items() if field[:1] == b"e")
+    return [each for each in asked if each and each.get("race") == question["race"] and each != question]
 
 
 def _as_message(given: UserInput, target: AgentId | str | None) -> UserMessage | UserChatRequest:

@@ -97,7 +97,7 @@ class QueuedWriter:
     async def _run(self) -> None:
         try:
             while self._queue:
-                if self._earlier:
+                while self._earlier:
                     earlier, self._earlier = self._earlier, []
                     await asyncio.wait(earlier)
                 new_work = self._queue[0].identity is not None

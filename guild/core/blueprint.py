@@ -39,7 +39,7 @@ class Blueprint:
         self.custom_state = self._has_custom_state()
         self.handlers: list[Handler] = []
         self.scheduled: dict[str, Handler] = {}
-        """The methods marked `@every` or `@on_guild_start`, by name."""
+        """The methods marked `@every`, `@cron` or `@on_guild_start`, by name."""
         self.moves: dict[tuple[str, str], Handler] = {}
         """Handlers by dialogue and edge."""
         self.protocols: dict[str, Protocol] = {}
@@ -132,7 +132,7 @@ class Blueprint:
             raise self._mistake("has no on_message. Write one, or derive from Agent and mark handlers.")
 
     def _add(self, name: str, function: Any, mark: Mark) -> None:
-        scheduled = mark.period is not None or mark.at_start
+        scheduled = mark.period is not None or mark.at_start or mark.crons
         form = f"`async def {name}(self, {'' if scheduled else 'message: YourMessage, '}ctx: Context)`"
         if not inspect.iscoroutinefunction(function):
             raise self._mistake(f"is not an async method. Write {form}.", name)
@@ -143,7 +143,9 @@ class Blueprint:
         if scheduled:
             if earlier := self.scheduled.get(name):
                 mark = Mark(
-                    period=mark.period or earlier.mark.period, at_start=mark.at_start or earlier.mark.at_start
+                    period=mark.period or earlier.mark.period,
+                    at_start=mark.at_start or earlier.mark.at_start,
+                    crons=earlier.mark.crons + mark.crons,
                 )
             self.scheduled[name] = Handler(name, function, mark)
         elif isinstance(mark, MoveMark):

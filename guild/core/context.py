@@ -13,7 +13,7 @@ from guild.core.directory import Directory
 from guild.core.durations import Duration
 from guild.core.ids import AgentId, TopicId
 from guild.core.messages import Expected
-from guild.core.outcomes import Deferred, Forwarded, Gathered
+from guild.core.outcomes import Deferred, Forwarded, Gathered, UserAnswer
 from guild.core.protocols import Protocol
 from guild.core.sessions import DialogueProtocol, Session
 from guild.core.settings import DAY, Settings
@@ -116,6 +116,7 @@ class Context(ABC):
         message: object,
         *,
         delay: Duration | None = None,
+        at: datetime | None = None,
         reply_to: AgentId | str | None = None,
         timeout: Duration | None = None,
         detach: bool = False,
@@ -126,7 +127,8 @@ class Context(ABC):
         With `reply_to` it is a request, whose answer or `Failure` arrives there as a message; its
         `timeout` pauses while the conversation's user is being asked. `detach` starts a new
         conversation for the same user. `on_behalf_of` joins a deferred message's conversation, and
-        shows the user what the recipient streams.
+        shows the user what the recipient streams. It arrives after `delay`, or when the guild's clock
+        reaches `at`, which is an aware `datetime`.
         """
 
     @abstractmethod
@@ -214,6 +216,27 @@ class Context(ABC):
     ) -> Any:
         """Wait for a person's answer, or raise `AskTimeout`. A checkpoint."""
 
+    @overload
+    async def ask_anyone(
+        self, text: str, user_ids: Iterable[str], *, timeout: Duration = QUESTION_TIMEOUT
+    ) -> UserAnswer[str]: ...
+
+    @overload
+    async def ask_anyone(
+        self, text: str, user_ids: Iterable[str], *, expect: type[T], timeout: Duration = QUESTION_TIMEOUT
+    ) -> UserAnswer[T]: ...
+
+    @overload
+    async def ask_anyone(
+        self, text: str, user_ids: Iterable[str], *, expect: Any, timeout: Duration = QUESTION_TIMEOUT
+    ) -> UserAnswer[Any]: ...
+
+    async def ask_anyone(
+        self, text: str, user_ids: Iterable[str], *, expect: Any = str, timeout: Duration = QUESTION_TIMEOUT
+    ) -> UserAnswer[Any]:
+        """Ask several people at once, and wait for the first answer, or raise `AskTimeout`. A checkpoint."""
+        raise NotImplementedError
+
     # Waiting
 
     @abstractmethod
@@ -289,6 +312,10 @@ class Context(ABC):
     @abstractmethod
     async def sleep(self, duration: Duration) -> None:
         """Wait, across restarts. A checkpoint."""
+
+    async def sleep_until(self, when: datetime) -> None:
+        """Wait until the guild's clock reaches an aware `datetime`, across restarts. A checkpoint."""
+        raise NotImplementedError
 
     @abstractmethod
     async def wait_for(

@@ -17,6 +17,12 @@ from guild.core.protocols import Protocol
 from guild.core.sessions import DialogueProtocol
 
 
+def check_pattern(topic: str) -> str:
+    if not re.fullmatch(r"[\w.*-]+", topic):
+        raise InvalidValue(f"{topic!r} is not a topic or pattern. Use letters, digits, '_.-' and '*'.")
+    return topic
+
+
 class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow")  # What a later release adds is written back.
 
@@ -32,9 +38,7 @@ class Subscription(_Record):
     @field_validator("topic")
     @classmethod
     def _check_topic(cls, topic: str) -> str:
-        if not re.fullmatch(r"[\w.*-]+", topic):
-            raise InvalidValue(f"{topic!r} is not a topic or pattern. Use letters, digits, '_.-' and '*'.")
-        return topic
+        return check_pattern(topic)
 
     @field_validator("key")
     @classmethod
@@ -85,6 +89,8 @@ class AgentInfo(_Record):
     protocols: tuple[ProtocolInfo, ...] = ()
     periods: dict[str, float] = {}
     """Seconds between ticks, by `@every` method."""
+    crons: dict[str, tuple[str, ...]] | None = None
+    """Schedules such as `UTC 0 9 * * *`, by `@cron` method. None in a record that format 1 wrote."""
     proxy: ProxyInfo | None = None
     host: str | None = None
     """The only worker that may host it, when it has a registered instance."""

@@ -1,8 +1,8 @@
-"""Parses durations, such as `500ms` or `7d`."""
+"""Parses durations, such as `500ms` or `7d`, and checks points in time."""
 
 import math
 import re
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
 from pydantic import BeforeValidator, WithJsonSchema
@@ -35,6 +35,25 @@ def seconds(duration: Duration) -> float:
 
 def milliseconds(duration: Duration) -> int:
     return math.ceil(seconds(duration) * 1000)
+
+
+def epoch_ms(when: datetime) -> int:
+    """An aware `datetime` in milliseconds since 1970, rounded up so that nothing happens early."""
+    if not isinstance(when, datetime) or when.utcoffset() is None:
+        raise InvalidValue(
+            f"{when!r} is not a datetime with a time zone. "
+            'Give one such as datetime(2030, 1, 31, 9, tzinfo=ZoneInfo("Europe/Berlin")).'
+        )
+    if (when - datetime.now(UTC)).total_seconds() > _LONGEST:
+        raise InvalidValue(f"{when} is over 100 years away. Give an earlier time.")
+    return max(-((datetime.fromtimestamp(0, UTC) - when) // timedelta(milliseconds=1)), 0)
+
+
+def send_time(at: datetime, delay: Duration | None) -> int:
+    """The `at=` of a send, in milliseconds since 1970."""
+    if delay is not None:
+        raise InvalidValue("A send takes at= or delay=, not both. Leave one out.")
+    return epoch_ms(at)
 
 
 def _positive_seconds(duration: Duration) -> float:

@@ -92,6 +92,7 @@ class StoredQuestion(TypedDict):
     journal: str
     slot: int
     turn: str | None  # the timer that is paused until the question closes
+    race: NotRequired[int]  # the slot of its `ask_anyone`, whose questions take one answer between them
 
 
 _read_head = TypeAdapter(Head).validator.validate_json

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args, overload
 
 from guild.core.context import Context
+from guild.core.cron import schedule_of
 from guild.core.durations import Duration, seconds
 from guild.core.errors import DefinitionError
 
@@ -26,6 +27,7 @@ class Mark:
     busy: BusyPolicy = "queue"
     period: float | None = None
     at_start: bool = False
+    crons: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.busy not in get_args(BusyPolicy):
@@ -104,6 +106,14 @@ def every(period: Duration) -> Callable[[MethodT], MethodT]:
     if callable(period) or not seconds(period):
         raise DefinitionError("@every needs a period longer than zero, as in @every(30).")
     return Mark(period=seconds(period))
+
+
+def cron(expression: str, *, tz: str = "UTC") -> Callable[[MethodT], MethodT]:
+    """Run a method that takes only `ctx` at the times of a cron expression, on the `default` instance.
+
+    Ticks that are missed, or that come while one is unhandled, collapse into one.
+    """
+    return Mark(crons=(schedule_of(expression, tz),))
 
 
 def on_guild_start(method: MethodT) -> MethodT:

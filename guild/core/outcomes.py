@@ -99,6 +99,14 @@ class Gathered(Generic[T]):
     missing: list[AgentId] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class UserAnswer(Generic[T]):
+    """The first answer to `ask_anyone`, and who gave it."""
+
+    value: T
+    user_id: str
+
+
 @dataclass(frozen=True, slots=True)
 class Chunk:
     """A streamed piece of an answer."""

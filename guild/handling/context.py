@@ -1,6 +1,6 @@
 """The `Context` that handlers get. `guild/core/context.py` documents it, and `calls/` does the work."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import UUID
@@ -13,7 +13,7 @@ from guild.core.errors import DialogueError
 from guild.core.ids import AgentId, TopicId, check_text, derive_id
 from guild.core.log import get_logger
 from guild.core.messages import Expected
-from guild.core.outcomes import Deferred, Forwarded, Gathered
+from guild.core.outcomes import Deferred, Forwarded, Gathered, UserAnswer
 from guild.core.protocols import Protocol
 from guild.core.sessions import Session
 from guild.core.settings import Settings
@@ -120,12 +120,15 @@ class HandlerContext(Context):
         message: object,
         *,
         delay: Duration | None = None,
+        at: datetime | None = None,
         reply_to: AgentId | str | None = None,
         timeout: Duration | None = None,
         detach: bool = False,
         on_behalf_of: Deferred | None = None,
     ) -> str:
-        return await sending.send(self._outbox, to, message, delay, reply_to, timeout, detach, on_behalf_of)
+        return await sending.send(
+            self._outbox, to, message, delay, reply_to, timeout, detach, on_behalf_of, at
+        )
 
     async def publish(
         self, topic: TopicId | str, message: object, *, on_behalf_of: Deferred | None = None
@@ -191,6 +194,11 @@ class HandlerContext(Context):
     ) -> Any:
         return await questions.ask_user(self._checkpoints(), text, user_id, expect, timeout)
 
+    async def ask_anyone(
+        self, text: str, user_ids: Iterable[str], *, expect: Any = str, timeout: Duration = QUESTION_TIMEOUT
+    ) -> UserAnswer[Any]:
+        return await questions.ask_anyone(self._checkpoints(), text, user_ids, expect, timeout)
+
     # Waiting
 
     async def flush(self) -> None:
@@ -226,6 +234,9 @@ class HandlerContext(Context):
 
     async def sleep(self, duration: Duration) -> None:
         await asking.sleep(self._checkpoints(), duration)
+
+    async def sleep_until(self, when: datetime) -> None:
+        await asking.sleep_until(self._checkpoints(), when)
 
     async def wait_for(
         self, cls: type[T], *, match: Callable[..., bool] | None = None, timeout: Duration = ASK_TIMEOUT

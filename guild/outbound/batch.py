@@ -4,7 +4,7 @@ Where a message goes depends on the directory. So callers keep an `Effect`, a fu
 writes to a batch, and the batch can be built again if the directory has changed.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from time import time_ns
 from typing import Any
@@ -14,6 +14,7 @@ from guild.core.directory import Directory, subscribers
 from guild.core.durations import milliseconds
 from guild.core.envelope import BASE_FORMAT, Head, Reply, StoredQuestion
 from guild.core.ids import AgentId, derive_id, partition_of
+from guild.core.messages import DATA
 from guild.core.outcomes import FAILURE, FailureKind
 from guild.core.settings import Settings
 from guild.streams.effects import Effects, Value
@@ -65,17 +66,39 @@ class Batch(Effects):
         self.load[agent] = self.load.get(agent, 0) + 1
         return None
 
-    def deliver_after(self, to: AgentId, head: Head, body: bytes, delay_ms: int) -> None:
-        if not delay_ms:
+    def deliver_after(
+        self, to: AgentId, head: Head, body: bytes, delay_ms: int, at_ms: int | None = None
+    ) -> None:
+        """Deliver after a delay, or with `at_ms` when the guild's clock has reached that time."""
+        if at_ms is not None:
+            load = dict(self.load)
+            with self.if_before(at_ms):
+                self._deliver_later(to, head, body, 0, at_ms)
+            self.load = load  # Only one of the two blocks runs.
+            with self.if_reached(at_ms):
+                self.deliver(to.type, to.key, head, body)
+        elif delay_ms:
+            self._deliver_later(to, head, body, delay_ms, None)
+        else:
             self.deliver(to.type, to.key, head, body)
-            return
+
+    def _deliver_later(self, to: AgentId, head: Head, body: bytes, delay_ms: int, at_ms: int | None) -> None:
         # Timers that are due together fire in the order of their ids, so these start with the time.
         timer_id = f"{time_ns():x}{len(self.args):08x}{head['id']}"
         info = self.directory[to.type] if self._strict else self.directory.agents.get(to.type)
         if info and not info.proxy:  # A proxy has a reminder for every user, which is no backlog.
             timer_id += f"@{to.type}"
             self.load[to.type] = self.load.get(to.type, 0) + 1
-        self.schedule(timer_id, delay_ms, "deliver", agent=to.type, key=to.key, head=head, body=body.decode())
+        self.schedule(
+            timer_id,
+            delay_ms,
+            "deliver",
+            at_ms=at_ms,
+            agent=to.type,
+            key=to.key,
+            head=head,
+            body=body.decode(),
+        )
         self.add_member(self.keys.delayed(head["conv"]), timer_id)
 
     def publish(self, topic: str, source: str, head: Head, body: bytes, publisher: str | None) -> None:
@@ -110,10 +133,19 @@ class Batch(Effects):
             agent, _, key = reply["inbox"].partition("/")
             self.deliver(agent, key, _outcome_head(reply, name, cause, sender), body)
 
-    def answer_later(self, reply: Reply, name: str, body: bytes, cause: Head, delay_ms: int) -> None:
+    def answer_later(
+        self, reply: Reply, name: str, body: bytes, cause: Head, delay_ms: int, at_ms: int | None = None
+    ) -> None:
         """Set the outcome that a timed request gets unless another comes first."""
         self.schedule(
-            reply["id"], delay_ms, "outcome", reply=reply, type=name, body=body.decode(), cause=cause
+            reply["id"],
+            delay_ms,
+            "outcome",
+            at_ms=at_ms,
+            reply=reply,
+            type=name,
+            body=body.decode(),
+            cause=cause,
         )
 
     def time_out_later(self, reply: Reply, awaited: str, cause: Head, delay_ms: int) -> None:
@@ -170,6 +202,21 @@ class Batch(Effects):
                 self.tell_journal(question["journal"], f"o{question['slot']}", name.encode() + b" " + body)
         return guard
 
+    def answer_question(self, question: StoredQuestion, body: bytes, rivals: Iterable[StoredQuestion]) -> int:
+        """Give a question its answer, and close the others of its race. It returns the guard.
+
+        The journal notes that the race is won, which also bars a rival that the caller did not know of.
+        """
+        if "race" not in question:
+            return self.close_question(question, DATA, body)
+        journal, won = self.keys.journal(question["journal"]), f"w{question['race']}"
+        with self.if_equal(journal, won, ""), self.if_pending(question["id"]) as guard:
+            self.put(journal, won, "1")
+            self.close_question(question, DATA, body)
+            for rival in rivals:
+                self.close_question(rival)
+        return guard
+
     def add_dead_letter(
         self,
         agent: str,
@@ -190,9 +237,15 @@ class Batch(Effects):
     def cancel_conversation(self, conversation_id: str) -> None:
         self.cancel(conversation_id, milliseconds(self.settings.cancel_ttl))
 
-    def schedule(self, timer_id: str, delay_ms: int, kind: str, **data: Any) -> None:
-        """Set a timer. `guild/worker/timers.py` says what each kind does when it fires."""
-        self.set_timer(timer_id, delay_ms, plain_json({"kind": kind, **data}))
+    def schedule(
+        self, timer_id: str, delay_ms: int, kind: str, *, at_ms: int | None = None, **data: Any
+    ) -> None:
+        """Set a timer, for `at_ms` if that is given. `guild/worker/timers.py` says what each kind does."""
+        written = plain_json({"kind": kind, **data})
+        if at_ms is None:
+            self.set_timer(timer_id, delay_ms, written)
+        else:
+            self.set_timer_at(timer_id, at_ms, written)
 
     def seal(self) -> None:
         """Finish the batch. Logs are capped and given their expiry here, once and not for each entry."""

@@ -100,6 +100,7 @@ def describe(hosting: Hosting, guild: GuildSpec, worker_id: str | None = None) -
         handlers=tuple(map(_describe_handler, blueprint.handlers)),
         protocols=tuple(_describe_protocol(protocol, blueprint) for protocol in blueprint.protocols.values()),
         periods={name: h.mark.period for name, h in blueprint.scheduled.items() if h.mark.period},
+        crons={name: h.mark.crons for name, h in blueprint.scheduled.items() if h.mark.crons},
         proxy=proxy,
         host=worker_id if hosting.ready_made else None,
     )

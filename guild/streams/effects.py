@@ -143,6 +143,10 @@ class Effects:
         self._add("set_timer", None, timer_id, str(delay_ms), data)
         self.size += len(data)
 
+    def set_timer_at(self, timer_id: str, due_ms: int, data: bytes) -> None:
+        self._add("set_timer_at", None, timer_id, str(due_ms), data)
+        self.size += len(data)
+
     def repeat_timer(self, timer_id: str, period_ms: int) -> None:
         self._add("repeat_timer", None, timer_id, str(period_ms))
 
@@ -189,6 +193,13 @@ class Effects:
 
     def if_due(self, timer_id: str) -> AbstractContextManager[int]:
         return self._guard("due", None, timer_id)
+
+    def if_before(self, time_ms: int) -> AbstractContextManager[int]:
+        """Run the block if the guild's clock has not reached this time."""
+        return self._guard("before", None, str(time_ms))
+
+    def if_reached(self, time_ms: int) -> AbstractContextManager[int]:
+        return self._guard("reached", None, str(time_ms))
 
     def if_equal(self, key: str, field: str, value: Value) -> AbstractContextManager[int]:
         """Run the block if a field has this value. A missing field equals the empty string."""

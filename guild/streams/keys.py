@@ -30,7 +30,10 @@ class Keys:
         self.timer_data = prefix + "timer-data"
         """Hash of timer id to what it does, for as long as the timer."""
         self.schedule = prefix + "schedule"
-        """Hash of `tick:agent.method` while one is unhandled, and `start:agent.method` to the last start."""
+        """Hash of `tick:agent.method` while one is unhandled, and `start:agent.method` to the last start.
+
+        For a `@cron` method, `cron:agent.method` has its schedules and `due:agent.method` its next time.
+        """
         self.waiting = prefix + "waiting"
         """Hash of journal id to what its handler waits for, while it does."""
         self.cancelled = prefix + "cancelled"

@@ -272,7 +272,10 @@ class Tenure:
                 agent.read_ahead.regulate()
 
     async def _sweep(self) -> None:
-        """Let go of what has outlived its time: dead letters, cancels and idle instances."""
+        """Let go of what has outlived its time: dead letters, cancels and idle instances.
+
+        Cron timers that were dropped are restored on the same round.
+        """
         settings = self._settings
         period = min(
             _SWEEP_EVERY, settings.instance_idle / 2, settings.dead_letter_ttl / 2, settings.cancel_ttl / 2
@@ -285,4 +288,5 @@ class Tenure:
                 await self._load_cancels()
             for agent in self.agents.values():
                 agent.scheduler.evict(idle_before=monotonic() - settings.instance_idle)
+            await self._timers.restore_crons()
             await asyncio.sleep(max(period, 0.01))

@@ -23,6 +23,7 @@ from guild.outbound.declarations import Hosting
 from guild.streams.broker import Broker
 from guild.streams.commands.worker_reads import WorkerReads
 from guild.worker.committer import Change, Committer
+from guild.worker.schedules import CronTimer, tick
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
@@ -40,6 +41,7 @@ class Timers:
         self._committer = committer
         self._log = log
         self._first_ms = 0.0
+        self._crons: set[CronTimer] = set()
         self._sooner = asyncio.Event()
 
     def expect(self, due_ms: float) -> None:
@@ -49,7 +51,7 @@ class Timers:
             self._sooner.set()
 
     def arm(self, hosting: Hosting, start_id: str) -> None:
-        """Set an agent's intervals going, and tell it of this start, unless another worker has."""
+        """Set an agent's schedules going, and tell it of this start, unless another worker has."""
         agent = hosting.spec.id
 
         def arm(batch: Batch) -> None:
@@ -58,6 +60,9 @@ class Timers:
                     batch.schedule(
                         f"tick:{agent}.{method}", milliseconds(period), "tick", agent=agent, method=method
                     )
+                if handler.mark.crons:
+                    self._crons.add(timer := CronTimer(agent, method))
+                    timer.arm(handler.mark.crons, self._clock.now_ms(), batch)
                 if handler.mark.at_start:
                     field = f"start:{agent}.{method}"
                     with batch.if_different(batch.keys.schedule, field, start_id):
@@ -70,6 +75,12 @@ class Timers:
 
         if hosting.blueprint.scheduled:
             self._committer.add(Change([arm]))
+
+    async def restore_crons(self) -> None:
+        """Make up for the cron timers that workers of format 1 have dropped."""
+        if self._crons:
+            effects = [await timer.look(self._broker, self._clock.now_ms()) for timer in list(self._crons)]
+            await self._committer.commit(Change(effects))
 
     async def run(self) -> None:
         while True:
@@ -102,6 +113,8 @@ class Timers:
                 fire = partial(_time_out_question, data)
             case "tick":
                 fire = partial(_tick, timer_id, data, due_ms)
+            case "cron":
+                fire = await CronTimer(data["agent"], data["method"]).look(self._broker, now_ms)
             case "session":
                 reads = WorkerReads(self._broker)
                 record, active = await reads.session_fields(data["session"], "record", "active")
@@ -142,10 +155,7 @@ def _tick(timer_id: str, data: dict[str, Any], due_ms: int, batch: Batch) -> Non
         batch.remove_timer(timer_id)
         return
     batch.repeat_timer(timer_id, milliseconds(period))
-    with batch.if_equal(batch.keys.schedule, timer_id, ""):
-        batch.put(batch.keys.schedule, timer_id, "unhandled")
-        head: Head = {**new_head(derive_id(f"{timer_id} {due_ms}"), method), "control": "tick"}
-        batch.deliver(agent, DEFAULT_KEY, head, b"null")
+    tick(batch, agent, method, due_ms)
 
 
 def _expire_session(

@@ -20,7 +20,8 @@ EXPORTS = {
     Question QuestionClosed RawMessage Receipt Refused RemoteError ReplayMismatch Reset Route RoutedAgent
     Seconds SendUncertain Session Settings SpecError StaleMove StateError Subscription Superseded
     SystemAlert TextFormat TextPart TopicEvent TopicId Unavailable UnknownAgent User UserChatRequest
-    UserChatResponse UserEvent UserMessage UserProxyAgent UserProxyAgentProps WorkerInfo chit_chat event
+    UserChatResponse UserEvent UserMessage UserProxyAgent UserProxyAgentProps WorkerInfo chit_chat cron
+    event
     every message_handler message_type negotiation on_guild_start rpc
 """,
     "guild.gateway": """
@@ -43,10 +44,11 @@ MEMBERS = {
     answer ask cancel events forget history questions send turns
 """,
     "Context": """
-    agree ask ask_user attempt broadcast cancel conversation_id defer delete_self dialogue directory emit
-    flush forward
+    agree ask ask_anyone ask_user attempt broadcast cancel conversation_id defer delete_self dialogue
+    directory emit flush forward
     gather idempotency_key in_reply_to logger message_id now patched publish reply resume_dialogue route send
-    sender settings show sleep start_dialogue start_dialogues step stream tell_user topic user_id uuid
+    sender settings show sleep sleep_until
+    start_dialogue start_dialogues step stream tell_user topic user_id uuid
     wait_for
 """,
     "BaseAgent": """
@@ -91,6 +93,7 @@ def test_using_the_library_loads_nothing_that_is_optional():
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.split()
     optional = {
+        "cronsim",
         "typer",
         "rich",
         "fakeredis",

@@ -1,10 +1,11 @@
 """The checkpoints that wait for other agents, for the clock, or only for their own commit."""
 
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any
 
 from guild.core.context import Targets
-from guild.core.durations import Duration, milliseconds
+from guild.core.durations import Duration, epoch_ms, milliseconds
 from guild.core.errors import NoSpeakers
 from guild.core.ids import AgentId
 from guild.core.messages import DATA, Expected, encode
@@ -105,16 +106,28 @@ async def speakers(checkpoints: Checkpoints, protocol: Protocol | str, message: 
     return list(map(AgentId.from_str, found))
 
 
-@cancelled_in_turn
 async def sleep(checkpoints: Checkpoints, duration: Duration) -> None:
-    duration_ms, head = milliseconds(duration), checkpoints.delivery.head
+    await _sleep(checkpoints, milliseconds(duration), None)
+
+
+async def sleep_until(checkpoints: Checkpoints, when: datetime) -> None:
+    at_ms = epoch_ms(when)
+    # The handler's own time says whether this is a pause at all, since it is the same on every run.
+    await _sleep(checkpoints, max(at_ms - checkpoints.journal.time_ms, 0), at_ms)
+
+
+@cancelled_in_turn
+async def _sleep(checkpoints: Checkpoints, duration_ms: int, at_ms: int | None) -> None:
+    head = checkpoints.delivery.head
     entry, new = await checkpoints.recall("sleep", "")
     if new:
-        reply = checkpoints.timed_reply(entry, duration_ms)
+        reply = checkpoints.timed_reply(
+            entry, duration_ms if at_ms is None else max(at_ms - checkpoints.now_ms(), 0)
+        )
         checkpoints.commit(
             await checkpoints.snapshot(),
             entry,
-            lambda batch: batch.answer_later(reply, DATA, b"null", head, duration_ms),
+            lambda batch: batch.answer_later(reply, DATA, b"null", head, duration_ms, at_ms),
         )
     await checkpoints.journal.outcome(entry)
     if duration_ms:

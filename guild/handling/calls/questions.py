@@ -1,16 +1,17 @@
-"""`ctx.ask_user`: puts a question to a person, and waits for the answer."""
+"""`ctx.ask_user` and `ctx.ask_anyone`: put a question to people, and wait for the answer."""
 
 import asyncio
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from guild.core.codec import codec_for
 from guild.core.durations import Duration, milliseconds
 from guild.core.envelope import StoredQuestion
-from guild.core.errors import InvalidMessage
-from guild.core.ids import check_text, derive_id
+from guild.core.errors import AskTimeout, Cancelled, InvalidMessage, InvalidValue
+from guild.core.ids import check_text, check_user_id, derive_id
 from guild.core.messages import check_size
-from guild.core.outcomes import FAILURE, unwrap
+from guild.core.outcomes import FAILURE, UserAnswer, unwrap
 from guild.handling.calls.cancelling import cancelled_in_turn
 from guild.handling.calls.screens import user_of
 from guild.handling.checkpoints import Checkpoints
@@ -21,7 +22,6 @@ from guild.outbound.batch import Batch, Effect, failure_body
 _WITHDRAWN = failure_body("cancelled", "The question was withdrawn.")
 
 
-@cancelled_in_turn
 async def ask_user(
     checkpoints: Checkpoints, text: str, user_id: str | None, expect: Any, timeout: Duration
 ) -> Any:
@@ -30,18 +30,85 @@ async def ask_user(
     check_size("The question", check_text(text, "question").encode(), outbox.settings)
     asked = text
     while True:
-        entry, new = await checkpoints.recall("ask_user", user, digest_of(asked))
-        if new or _was_withdrawn(checkpoints.journal.outcomes.get(entry.slot)):
-            await _open(checkpoints, entry, asked, codec.schema, timeout_ms)
-        outcome = await _await_answer(checkpoints, entry)
-        if outcome.name == FAILURE:
-            with checkpoints.blaming(entry):
-                unwrap(outcome.name, outcome.body, None)
+        body = await _ask(checkpoints, user, asked, codec.schema, timeout_ms)
         try:
-            return codec.load(outcome.body)
+            return codec.load(body)
         except InvalidMessage as error:
             # It fitted the JSON Schema, but not a validator that only this worker has.
             asked = f"{text}\n\n{error}"
+
+
+async def ask_anyone(
+    checkpoints: Checkpoints, text: str, user_ids: Iterable[str], expect: Any, timeout: Duration
+) -> UserAnswer[Any]:
+    outbox, codec, timeout_ms = checkpoints.outbox, codec_for(expect), milliseconds(timeout)
+    check_size("The question", check_text(text, "question").encode(), outbox.settings)
+    if isinstance(user_ids, str | bytes) or not isinstance(user_ids, Iterable):
+        raise InvalidValue(f'ask_anyone takes a list of user ids, as in ["ann", "bob"], not {user_ids!r}.')
+    # They are sorted, since a set has another order in each process.
+    texts = dict.fromkeys(sorted(user_of(outbox, check_user_id(each)) for each in user_ids), text)
+    if not texts:
+        raise InvalidValue("ask_anyone was given nobody to ask. Give at least one user id.")
+    while True:
+        user, body = await _race(checkpoints, texts, codec.schema, timeout_ms)
+        try:
+            return UserAnswer(codec.load(body), user)
+        except InvalidMessage as error:
+            # That answer has closed everybody's question, so everybody gets a new one.
+            texts = dict.fromkeys(texts, text) | {user: f"{text}\n\n{error}"}
+
+
+async def _race(
+    checkpoints: Checkpoints, texts: dict[str, str], schema: dict[str, Any], timeout_ms: int
+) -> tuple[str, bytes]:
+    """Ask each user in a branch, and return the first answer. A user who is forgotten leaves `texts`."""
+    race, new = await checkpoints.recall("ask_anyone", "", lenient=True)
+    if new:
+        checkpoints.journal.add(race)
+    branches = {
+        asyncio.create_task(_ask(checkpoints, user, text, schema, timeout_ms, race.slot)): user
+        for user, text in texts.items()
+    }
+    timeouts: list[AskTimeout] = []
+    try:
+        while branches:
+            await asyncio.wait(branches, return_when=asyncio.FIRST_COMPLETED)
+            for branch in [each for each in branches if each.done()]:
+                user = branches.pop(branch)
+                try:
+                    return user, branch.result()
+                except AskTimeout as error:
+                    timeouts.append(error)
+                except Cancelled:
+                    del texts[user]
+    finally:
+        for branch in branches:
+            branch.cancel()
+        await asyncio.gather(*branches, return_exceptions=True)
+    if not timeouts:
+        raise Cancelled("Every user who was asked has been forgotten.")
+    # With each timeout as a cause, a retry asks each user again.
+    waited = f"Waited {timeout_ms / 1000:g} s for any of the {len(timeouts)} users who were asked to answer."
+    raise AskTimeout(waited) from ExceptionGroup("Nobody answered.", timeouts)
+
+
+@cancelled_in_turn
+async def _ask(
+    checkpoints: Checkpoints,
+    user: str,
+    text: str,
+    schema: dict[str, Any],
+    timeout_ms: int,
+    race: int | None = None,
+) -> bytes:
+    entry, new = await checkpoints.recall("ask_user", user, digest_of(text))
+    if new or _was_withdrawn(checkpoints.journal.outcomes.get(entry.slot)):
+        await _open(checkpoints, entry, text, schema, timeout_ms, race)
+    outcome = await _await_answer(checkpoints, entry)
+    if outcome.name == FAILURE:
+        with checkpoints.blaming(entry):
+            unwrap(outcome.name, outcome.body, None)
+    return outcome.body
 
 
 def _was_withdrawn(outcome: Outcome | None) -> bool:
@@ -49,7 +116,12 @@ def _was_withdrawn(outcome: Outcome | None) -> bool:
 
 
 async def _open(
-    checkpoints: Checkpoints, entry: Entry, text: str, schema: dict[str, Any], timeout_ms: int
+    checkpoints: Checkpoints,
+    entry: Entry,
+    text: str,
+    schema: dict[str, Any],
+    timeout_ms: int,
+    race: int | None,
 ) -> None:
     """Put the question. One that an earlier run withdrew is put again only if this run still wants it."""
     journal, head, withdrawn = checkpoints.journal, checkpoints.delivery.head, entry.question
@@ -72,6 +144,8 @@ async def _open(
         slot=entry.slot,
         turn=head.get("turn") if entry.target == head.get("user") else None,
     )
+    if race is not None:
+        question["race"] = race
     effects.append(partial(Batch.open_question, question=question, timeout_ms=timeout_ms))
     checkpoints.commit(state, entry, *effects)
 

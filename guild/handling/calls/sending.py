@@ -1,12 +1,13 @@
 """The calls that queue a message for an agent or a topic. It leaves with the next commit."""
 
+from datetime import datetime
 from functools import lru_cache
 from operator import methodcaller
 
 import orjson
 
 from guild.core.blueprint import Blueprint
-from guild.core.durations import Duration, milliseconds
+from guild.core.durations import Duration, milliseconds, send_time
 from guild.core.envelope import Head, Reply
 from guild.core.errors import InvalidValue, NoRoute
 from guild.core.ids import AgentId, TopicId, as_topic_id, check_length, check_name
@@ -27,11 +28,15 @@ async def send(
     timeout: Duration | None = None,
     detach: bool = False,
     on_behalf_of: Deferred | None = None,
+    at: datetime | None = None,
 ) -> str:
     name, body = encode(message, outbox.settings)
     if timeout is not None and reply_to is None:
         raise InvalidValue("timeout= needs reply_to=, which is where the timeout would be reported.")
     delay_ms = 0 if delay is None else milliseconds(delay)
+    at_ms = None if at is None else send_time(at, delay)
+    if at_ms is not None:
+        delay_ms = max(at_ms - outbox.services.clock.now_ms(), 0)
     timeout_ms = None if timeout is None else milliseconds(timeout)
     target = await outbox.resolve(to, on_behalf_of)
     answer_to = None if reply_to is None else await outbox.resolve(reply_to)
@@ -56,8 +61,9 @@ async def send(
         def deliver(batch: Batch) -> None:
             if timeout_ms is not None:
                 awaited = f"{recipient} to answer {name}"
-                batch.time_out_later(head["reply"], awaited, head, delay_ms + timeout_ms)
-            batch.deliver_after(target, head, body, delay_ms)
+                left_ms = delay_ms if at_ms is None else max(at_ms - outbox.services.clock.now_ms(), 0)
+                batch.time_out_later(head["reply"], awaited, head, left_ms + timeout_ms)
+            batch.deliver_after(target, head, body, delay_ms, at_ms)
 
         outbox.effects.append(deliver)
         if detach or delay_ms:

@@ -7,11 +7,17 @@ from guild.streams.broker import Broker
 from guild.streams.commands.logs import PAGE_BYTES
 
 
+async def server_time(broker: Broker) -> int:
+    """Redis's own time in milliseconds, from which it makes entry ids."""
+    seconds, microseconds = await broker.call("TIME")
+    return int(seconds) * 1000 + int(microseconds) // 1000
+
+
 async def guild_time(broker: Broker) -> tuple[int, int]:
     """The guild's time, and how far a test has advanced it beyond Redis's own, both in milliseconds."""
-    seconds, microseconds = await broker.call("TIME")
+    now_ms = await server_time(broker)
     skew_ms = int(await broker.call("HGET", broker.keys.meta, "skew") or 0)
-    return int(seconds) * 1000 + int(microseconds) // 1000 + skew_ms, skew_ms
+    return now_ms + skew_ms, skew_ms
 
 
 async def find(broker: Broker, timer_id: bytes) -> tuple[float, bytes] | None:
@@ -36,6 +42,11 @@ async def pages(broker: Broker) -> AsyncIterator[dict[bytes, bytes]]:
             values = await broker.call(*broker.script("values", [keys.timer_data], (PAGE_BYTES, *ids)))
             yield {timer_id: data for timer_id, data in zip(ids, values, strict=False) if data}
             ids = ids[len(values) :]
+
+
+async def schedule_fields(broker: Broker, *fields: str) -> list[str]:
+    """Fields of the `schedule` hash. A missing one is empty."""
+    return [(value or b"").decode() for value in await broker.call("HMGET", broker.keys.schedule, *fields)]
 
 
 async def delayed_sends(broker: Broker, conversation_id: str) -> list[bytes]:

@@ -60,6 +60,14 @@ function guards.due(_, id)
   return due and tonumber(due) <= guild_time(META)
 end
 
+function guards.before(_, time)
+  return guild_time(META) < tonumber(time)
+end
+
+function guards.reached(_, time)
+  return guild_time(META) >= tonumber(time)
+end
+
 function guards.equals(hash, field, value)
   return (redis.call('HGET', hash, field) or '') == value
 end
@@ -133,6 +141,10 @@ function effects.set_timer(_, id, delay, data)
   end
   redis.call('HSET', TIMER_DATA, id, data)
   announce_timer(id, tonumber(delay))
+end
+
+function effects.set_timer_at(_, id, due, data)
+  effects.set_timer(_, id, math.max(due - guild_time(META), 0), data)
 end
 
 -- Moves a due timer to the next multiple of its period, so that an interval never drifts.
