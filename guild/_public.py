@@ -52,6 +52,8 @@ from guild.core.ids import AgentId, TopicId
 from guild.core.messages import RawMessage, message_type
 from guild.core.outcomes import Chunk, Deferred, Failure, Forwarded, Gathered, Receipt, Reset
 from guild.core.protocols import Protocol
+from guild.core.requests import Request
+from guild.core.resources import resource
 from guild.core.sessions import Move, Session
 from guild.core.settings import Settings
 from guild.core.users import (
@@ -139,6 +141,7 @@ __all__ = [
     "Refused",
     "RemoteError",
     "ReplayMismatch",
+    "Request",
     "Reset",
     "Route",
     "RoutedAgent",
@@ -174,5 +177,6 @@ __all__ = [
     "message_type",
     "negotiation",
     "on_guild_start",
+    "resource",
     "rpc",
 ]

@@ -29,6 +29,7 @@ from guild.streams.commands import timers
 from guild.streams.commands.worker_reads import WorkerReads
 from guild.streams.connect.connector import Connector
 from guild.streams.keys import Keys
+from guild.worker.resources import Resources
 
 _PAGE = 500
 _EXAMPLES = 3
@@ -84,11 +85,14 @@ async def check(spec: GuildSpec, url: str | None, *, agents: Collection[str] = (
         exits.callback(connector.close)
         broker = Broker(connector, keys, timeout=patience, patience=patience)
         exits.push_async_callback(broker.close)
-        return await _Checker(spec, broker, timeout).run(agents)
+        resources = Resources()
+        exits.push_async_callback(resources.close)
+        return await _Checker(spec, broker, resources, timeout).run(agents)
 
 
 class _Checker:
-    def __init__(self, spec: GuildSpec, broker: Broker, timeout: float) -> None:
+    def __init__(self, spec: GuildSpec, broker: Broker, resources: Resources, timeout: float) -> None:
+        self._resources = resources
         self._spec = spec
         self._broker = broker
         self._timeout = timeout
@@ -170,6 +174,8 @@ class _Checker:
                         deliveries.append(Delivery(entry_id, *read_entry(fields), progress))
                 self._counts["finished"] += len(found) - len(deliveries)
                 if deliveries:
+                    if hosting:
+                        await self._resources.supply(hosting, self._spec)
                     states = await reads.states(keys.state(agent, partition), [d.key for d in deliveries])
                     await asyncio.gather(*map(replay, deliveries, states))
                 if self._failure:

@@ -28,6 +28,7 @@ from guild.core.errors import AskTimeout, BrokerError, DefinitionError, InvalidV
 from guild.core.ids import AgentId, TopicId, check_user_id
 from guild.core.messages import Expected
 from guild.core.outcomes import Chunk, Reset
+from guild.core.requests import Request
 from guild.core.settings import Settings
 from guild.core.users import UserEvent
 from guild.spec.models import GuildSpec
@@ -209,6 +210,31 @@ class BlockingGuild:
         on_agree: Callable[[], object] | None = None,
         idempotency_key: str | None = None,
     ) -> T: ...
+
+    @overload
+    def ask(
+        self,
+        to: AgentId | str,
+        message: Request[T],
+        *,
+        expect: None = None,
+        timeout: Duration = ASK_TIMEOUT,
+        on_agree: Callable[[], object] | None = None,
+        idempotency_key: str | None = None,
+    ) -> T: ...
+
+    # Without this, an answer that is assigned to the wrong type would fall through to `Any`.
+    @overload
+    def ask(  # type: ignore[overload-cannot-match]
+        self,
+        to: AgentId | str,
+        message: Request[object],
+        *,
+        expect: None = None,
+        timeout: Duration = ASK_TIMEOUT,
+        on_agree: Callable[[], object] | None = None,
+        idempotency_key: str | None = None,
+    ) -> object: ...
 
     @overload
     def ask(

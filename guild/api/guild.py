@@ -2,7 +2,7 @@
 
 import asyncio
 import builtins
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, suppress
 from datetime import datetime
 from typing import Any, Self, TypeVar, overload
@@ -12,7 +12,8 @@ from guild.client.connection import Connection
 from guild.client.dead_letters import DeadLetter
 from guild.client.locator import GuildSource, Locator, read_source
 from guild.client.log_reader import LogReader
-from guild.client.requests import AnswerStream, Request, agreement_listener
+from guild.client.requests import AnswerStream, agreement_listener
+from guild.client.requests import Request as OpenRequest
 from guild.client.topics import TopicEvent
 from guild.client.users import User
 from guild.core.agent import BaseAgent
@@ -28,6 +29,7 @@ from guild.core.ids import AgentId, TopicId, as_agent_id, as_topic_id, check_len
 from guild.core.messages import Expected, encode
 from guild.core.outcomes import Gathered, Receipt
 from guild.core.protocols import Protocol
+from guild.core.requests import Request, expected_for
 from guild.core.settings import Settings
 from guild.handling.observer import Observer
 from guild.outbound import gathering
@@ -41,6 +43,7 @@ from guild.streams.connect.connector import Connector
 from guild.streams.health import check_server
 from guild.streams.keys import Keys
 from guild.telemetry.configuration import choose_observer
+from guild.worker.resources import Resources
 from guild.worker.worker import Worker
 
 T = TypeVar("T")
@@ -51,12 +54,19 @@ _CONNECT_TIMEOUT = 2.0
 class Guild:
     """Get one from `run` or `connect`, and use it in an `async with` block, on one event loop."""
 
-    def __init__(self, guild: GuildSpec | str, url: str | None, hosted: Iterable[str] | None) -> None:
+    def __init__(
+        self,
+        guild: GuildSpec | str,
+        url: str | None,
+        hosted: Iterable[str] | None,
+        resources: Mapping[str, object] | None = None,
+    ) -> None:
         self._spec = guild if isinstance(guild, GuildSpec) else None
         self._id = guild if isinstance(guild, str) else guild.id
         self._locator = Locator(guild, url)
         self._hosted = None if hosted is None else list(hosted)
         self._observer: Observer | None = choose_observer(self._id)
+        self._resources = Resources(resources)
         self._worker: Worker | None = None
         self._open: Connection | None = None
         self._exits = AsyncExitStack()
@@ -64,9 +74,17 @@ class Guild:
 
     @classmethod
     def run(
-        cls, spec_or_path: GuildSource, url: str | None = None, *, agents: Iterable[str] | None = None
+        cls,
+        spec_or_path: GuildSource,
+        url: str | None = None,
+        *,
+        agents: Iterable[str] | None = None,
+        resources: Mapping[str, object] | None = None,
     ) -> Self:
-        """Host the guild's agents in this process, or only those in `agents`."""
+        """Host the guild's agents in this process, or only those in `agents`.
+
+        The objects in `resources` take the place of the file's resources of those names.
+        """
         guild = read_source(spec_or_path, hosting=True)
         assert isinstance(guild, GuildSpec)
         known = [agent.id for agent in guild.agents]
@@ -74,7 +92,7 @@ class Guild:
         for agent in hosted:
             if agent not in known:
                 raise UnknownAgent(f"The guild has no agent {agent!r}.{did_you_mean(agent, known)}")
-        return cls(guild, url, hosted)
+        return cls(guild, url, hosted, resources)
 
     @classmethod
     def connect(cls, spec_path_or_id: GuildSource, url: str | None = None) -> Self:
@@ -100,6 +118,9 @@ class Guild:
         spec = self._spec
         hostings = [Hosting.of(a, spec) for a in spec.agents if a.id in (self._hosted or ())] if spec else []
         async with AsyncExitStack() as exits:
+            exits.push_async_callback(self._resources.close)
+            for hosting in hostings:
+                await self._resources.supply(hosting, self._own_spec())
             exits.push_async_callback(self._locator.leave)
             keys = Keys(self._id)
             connector = Connector(
@@ -232,6 +253,31 @@ class Guild:
     async def ask(
         self,
         to: AgentId | str,
+        message: Request[T],
+        *,
+        expect: None = None,
+        timeout: Duration = ASK_TIMEOUT,
+        on_agree: Callable[[], object] | None = None,
+        idempotency_key: str | None = None,
+    ) -> T: ...
+
+    # Without this, an answer that is assigned to the wrong type would fall through to `Any`.
+    @overload
+    async def ask(  # type: ignore[overload-cannot-match]
+        self,
+        to: AgentId | str,
+        message: Request[object],
+        *,
+        expect: None = None,
+        timeout: Duration = ASK_TIMEOUT,
+        on_agree: Callable[[], object] | None = None,
+        idempotency_key: str | None = None,
+    ) -> object: ...
+
+    @overload
+    async def ask(
+        self,
+        to: AgentId | str,
         message: object,
         *,
         expect: tuple[type, ...] | None = None,
@@ -250,11 +296,12 @@ class Guild:
         on_agree: Callable[[], object] | None = None,
         idempotency_key: str | None = None,
     ) -> Any:
-        """The answer, as the class `expect` or else as JSON data.
+        """The answer, as the class that `expect` or a `Request` names, or else as JSON data.
 
         Raises `Refused`, `RemoteError`, `AskTimeout` or `Cancelled`. A request never starts after its
         timeout, but one that has started is not stopped by it.
         """
+        expect = expected_for(message, expect)
         return await self._request(
             to, message, timeout, idempotency_key, agreement_listener(on_agree)
         ).result(expect)
@@ -270,6 +317,7 @@ class Guild:
         idempotency_key: str | None = None,
     ) -> AnswerStream[Any]:
         """Ask at once, and follow what the responder streams."""
+        expect = expected_for(message, expect)
         return AnswerStream(
             lambda receive: self._request(to, message, timeout, idempotency_key, receive, stream=True),
             expect,
@@ -285,13 +333,15 @@ class Guild:
         on_progress: Callable[[str, bytes], None] | None,
         *,
         stream: bool = False,
-    ) -> Request:
+    ) -> OpenRequest:
         connection, target, limit = self._connection, self._target(to), seconds(timeout)
         identity, head, deliver = connection.address(target, message, idempotency_key)
         head["ttl"] = int(limit * 1000)
         if stream:
             head["stream"] = "asker"
-        return Request(connection, identity, head, deliver, to=target, timeout=limit, on_progress=on_progress)
+        return OpenRequest(
+            connection, identity, head, deliver, to=target, timeout=limit, on_progress=on_progress
+        )
 
     async def gather(
         self,
@@ -420,8 +470,10 @@ class Guild:
             await self._host(with_instance(self._own_spec(), before, target, agent))
 
     def _own_spec(self) -> GuildSpec:
+        if self._spec:
+            return self._spec
         about = self._connection.catalog.about
-        return self._spec or GuildSpec(
+        return GuildSpec(
             id=self._id,
             name=about.name,
             description=about.description,
@@ -430,7 +482,9 @@ class Guild:
         )
 
     async def _host(self, hosting: Hosting) -> None:
+        connection = self._connection
+        await self._resources.supply(hosting, self._own_spec())
         if self._worker is None:
-            self._worker = Worker(self._own_spec(), [], self._connection.broker, self._observer)
+            self._worker = Worker(self._own_spec(), [], connection.broker, self._observer)
             await self._worker.start()
-        await self._worker.host(hosting, self._connection.catalog)
+        await self._worker.host(hosting, connection.catalog)

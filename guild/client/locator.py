@@ -7,8 +7,10 @@ from pathlib import Path
 from guild.core.errors import NotFound
 from guild.core.ids import check_name
 from guild.core.log import get_logger
+from guild.spec.environment import load_env_file
 from guild.spec.files import load_spec
 from guild.spec.models import GuildSpec
+from guild.spec.problems import refuse
 from guild.streams.connect.urls import Location, parse_url
 from guild.streams.private import NoServer, PrivateServer
 
@@ -23,6 +25,7 @@ def read_source(source: GuildSource, *, hosting: bool) -> GuildSpec | str:
     The agents' classes are imported only for `hosting`, because a client need not have them.
     """
     if isinstance(source, GuildSpec):
+        refuse(load_env_file(source.env_file, source.source))
         return source
     if hosting or not isinstance(source, str) or source.lower().endswith(_FILE_ENDINGS) or os.sep in source:
         return load_spec(Path(source), import_classes=hosting)

@@ -33,10 +33,11 @@ class AgentMetadata:
     description: str
 
 
-Identity = tuple[AgentId, AgentMetadata, BaseAgentProps]
+Identity = tuple[AgentId, AgentMetadata, BaseAgentProps, Mapping[str, object]]
+"""The last part has the resources, by attribute."""
 
 being_made: ContextVar[Identity | None] = ContextVar("being_made", default=None)
-"""Set while a worker calls a class or factory, so that `__init__` can use `id` and `props`."""
+"""Set while a worker calls a class or factory, so that `__init__` can use `id`, `props` and resources."""
 
 
 class BaseAgent:
@@ -71,7 +72,9 @@ class BaseAgent:
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
         if identity := being_made.get():
-            self.id, self.metadata, self.props = identity
+            self.id, self.metadata, self.props, resources = identity
+            if resources:
+                self.__dict__.update(resources)
         return self
 
     async def on_message(self, message: Any, ctx: Context) -> Any:

@@ -15,6 +15,7 @@ from guild.core.handlers import Mark, marks_of
 from guild.core.messages import RawMessage, introduce, is_message_class, members, wire_name
 from guild.core.outcomes import Deferred, Forwarded
 from guild.core.protocols import Protocol, classes_of
+from guild.core.resources import ResourceMark
 from guild.core.users import ChatRequest
 
 
@@ -37,6 +38,12 @@ class Blueprint:
         self.state_class = self._state_class()
         self.state_codec = codec_for(self.state_class, "state") if self.state_class else None
         self.custom_state = self._has_custom_state()
+        self.resources = {
+            attribute: mark.name
+            for attribute in dir(cls)
+            if isinstance(mark := inspect.getattr_static(cls, attribute, None), ResourceMark)
+        }
+        """The names of the resources that it uses, by attribute."""
         self.handlers: list[Handler] = []
         self.scheduled: dict[str, Handler] = {}
         """The methods marked `@every`, `@cron` or `@on_guild_start`, by name."""

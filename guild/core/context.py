@@ -15,6 +15,7 @@ from guild.core.ids import AgentId, TopicId
 from guild.core.messages import Expected
 from guild.core.outcomes import Deferred, Forwarded, Gathered, UserAnswer
 from guild.core.protocols import Protocol
+from guild.core.requests import Request
 from guild.core.sessions import DialogueProtocol, Session
 from guild.core.settings import DAY, Settings
 from guild.core.users import SystemAlert, UserChatRequest, UserChatResponse, UserMessage
@@ -262,6 +263,29 @@ class Context(ABC):
     async def ask(
         self,
         to: AgentId | str,
+        message: Request[T],
+        *,
+        expect: None = None,
+        timeout: Duration = ASK_TIMEOUT,
+        on_agree: Callable[[], object] | None = None,
+    ) -> T: ...
+
+    # Without this, an answer that is assigned to the wrong type would fall through to `Any`.
+    @overload
+    async def ask(  # type: ignore[overload-cannot-match]
+        self,
+        to: AgentId | str,
+        message: Request[object],
+        *,
+        expect: None = None,
+        timeout: Duration = ASK_TIMEOUT,
+        on_agree: Callable[[], object] | None = None,
+    ) -> object: ...
+
+    @overload
+    async def ask(
+        self,
+        to: AgentId | str,
         message: object,
         *,
         expect: tuple[type, ...] | None = None,
@@ -279,7 +303,7 @@ class Context(ABC):
         timeout: Duration = ASK_TIMEOUT,
         on_agree: Callable[[], object] | None = None,
     ) -> Any:
-        """Wait for an answer, as the class `expect` or else as JSON data. A checkpoint.
+        """Wait for an answer, as the class that `expect` or a `Request` names, or as JSON data. A checkpoint.
 
         Raises `Refused`, `RemoteError`, `AskTimeout`, `Cancelled` or `Deadlock`.
         """

@@ -174,12 +174,14 @@ class Actor:
         metadata = AgentMetadata(spec.id, self._key, spec.name, spec.description)
         agent = hosting.ready_made.get(self._key)
         if agent is None:
-            token = being_made.set((agent_id, metadata, hosting.props))
+            token = being_made.set((agent_id, metadata, hosting.props, hosting.resources))
             try:
                 made = hosting.factory(agent_id) if hosting.factory else hosting.blueprint.cls()
                 agent = await made if inspect.isawaitable(made) else made
             finally:
                 being_made.reset(token)
+        else:
+            agent.__dict__.update(hosting.resources)  # It may still have those of an earlier worker.
         if not isinstance(agent, hosting.blueprint.cls):
             raise DefinitionError(
                 f"The factory of {spec.id!r} returned {type(agent).__name__}. "
@@ -187,6 +189,8 @@ class Actor:
             )
         agent.id, agent.metadata = agent_id, metadata
         agent.__dict__.setdefault("props", hosting.props)
+        for attribute, resource in hosting.resources.items():
+            agent.__dict__.setdefault(attribute, resource)
         return agent
 
     async def _load(self, agent: BaseAgent, state: bytes) -> None:

@@ -36,6 +36,8 @@ class Hosting:
     """Registered instances by key."""
     first_states: dict[str, bytes | None] = field(default_factory=dict)
     """The state that each of those came with, to go back to until Redis has one."""
+    resources: dict[str, object] = field(default_factory=dict)
+    """The open resources that each of its objects gets, by attribute."""
     outdated: bool = False
     """Whether the guild has a newer revision of it, which may have stored state fields unknown here."""
 

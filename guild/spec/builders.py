@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -14,6 +14,7 @@ from guild.core.ids import TopicId, shortest_form
 from guild.core.settings import Settings
 from guild.spec.agents import bind
 from guild.spec.checks import check_spec
+from guild.spec.environment import load_env_file
 from guild.spec.files import GuildFile
 from guild.spec.models import AgentSpec, GuildSpec, Route, live_objects, set_source
 from guild.spec.problems import SpecError, explain, refuse
@@ -124,6 +125,17 @@ class GuildBuilder(_Builder):
         earlier = self._fields.get("settings")
         return self._set(settings={**_given(earlier), **_given(settings), **more})
 
+    def set_env_file(self, path: str | os.PathLike[str] | None) -> Self:
+        """`build_spec` loads it. It is relative to the guild file, or else to the working folder."""
+        return self._set(env_file=None if path is None else os.fspath(path))
+
+    def add_resource(
+        self, name: str, factory: Callable[..., object] | str, properties: Mapping[str, Any] | None = None
+    ) -> Self:
+        """Add a resource, or replace the one of this name. `properties` are the factory's arguments."""
+        resource = {"factory": factory, "properties": properties or {}}
+        return self._set(resources={**self._fields.get("resources", {}), name: resource})
+
     def add_agent_spec(self, agent: AgentSpec | Mapping[str, Any]) -> Self:
         return self._add("agents", agent)
 
@@ -138,6 +150,7 @@ class GuildBuilder(_Builder):
         spec = self._build(GuildSpec)
         # Copies, because a spec holds on to its class, and another guild may mean another by that name.
         spec = spec.model_copy(update={"agents": tuple(agent.model_copy() for agent in spec.agents)})
+        refuse(load_env_file(spec.env_file, self._file.spec.source if self._file else None))
         if self._file:
             set_source(spec, self._file.spec.source)
             self._file.check(spec, import_classes=import_classes)

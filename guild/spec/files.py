@@ -4,15 +4,17 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from guild.core.errors import DefinitionError
+from guild.spec import resources
 from guild.spec.agents import find_blueprint
 from guild.spec.checks import check_spec, findings
+from guild.spec.environment import load_env_file
 from guild.spec.models import AgentSpec, GuildSpec, Route, set_source
 from guild.spec.parsing.coercion import read_as
 from guild.spec.parsing.documents import Document
@@ -55,6 +57,10 @@ class GuildFile:
         source = Path(os.path.abspath(os.path.expanduser(path)))
         try:
             self._root = _guild_node(self._document.read(source))
+            if (env_file := self._root.value.get("env_file")) and not (env_file.broken or env_file.children):
+                self._findings += load_env_file(read_as(env_file, str), source)
+                self._document = Document()  # Variables are filled in while a file is read.
+                self._root = _guild_node(self._document.read(source))
         except Unreadable as error:
             self._document.mistakes.append((error.place, str(error)))
             raise self._error([]) from None
@@ -62,11 +68,12 @@ class GuildFile:
         if self._findings or self._document.mistakes:
             self.check(self.spec, import_classes=import_classes)
 
-    def check(self, spec: GuildSpec, *, import_classes: bool) -> None:
+    def check(self, spec: GuildSpec, *, import_classes: bool, with_resources: bool = False) -> None:
         """Check the file's spec, or one that adds to it. Raises `SpecError`."""
+        of_resources = resources.findings(spec) if with_resources else ()
         further = (
             finding
-            for finding in findings(spec, import_classes=import_classes)
+            for finding in chain(findings(spec, import_classes=import_classes), of_resources)
             if not any(finding.path[:depth] in self._refused for depth in range(len(finding.path) + 1))
         )
         found = [*self._findings, *islice(further, MAX_PROBLEMS + 1)]

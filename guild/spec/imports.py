@@ -77,7 +77,7 @@ def searching(folders: Sequence[Path]) -> Iterator[None]:
                 _reinstate(name, home)
 
 
-def import_class(class_name: str, folders: Sequence[Path]) -> object:
+def import_class(class_name: str, folders: Sequence[Path], kind: str = "class") -> object:
     """Call it while `searching` the folders. Raises `DefinitionError`."""
     module_name, _, attribute = class_name.rpartition(".")
     file = None if module_name == "guild" else _file_of(module_name, folders)
@@ -92,7 +92,7 @@ def import_class(class_name: str, folders: Sequence[Path]) -> object:
         raise _clash(module_name, file, origin or "another module")
     if found is None:
         hint = did_you_mean(attribute, dir(module))
-        raise DefinitionError(f"The module {module_name!r} has no class {attribute!r}.{hint}")
+        raise DefinitionError(f"The module {module_name!r} has no {kind} {attribute!r}.{hint}")
     return found
 
 

@@ -1,6 +1,7 @@
 """A guild as data. Two specs are equal if they describe the same guild, wherever they came from."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
@@ -13,7 +14,9 @@ from pydantic import (
     ConfigDict,
     Field,
     ModelWrapValidatorHandler,
+    PlainValidator,
     PrivateAttr,
+    WithJsonSchema,
     field_serializer,
     model_validator,
 )
@@ -39,6 +42,17 @@ def _class_name(name: str) -> str:
     if len(parts) < 2 or not all(parts) or any(mark in name for mark in "/\\\0"):
         raise InvalidValue(f"{name!r} does not name a class. Write it as module.Class, such as bank.Account.")
     return ".".join(parts)
+
+
+def _factory(value: Any) -> Any:
+    if callable(value):
+        return value
+    if isinstance(value, str):
+        with suppress(InvalidValue):
+            return _class_name(value)
+    raise InvalidValue(
+        f"{value!r} does not name a function. Write it as module.name, such as shop.open_pool."
+    )
 
 
 def _subscription(value: Any) -> Any:
@@ -173,6 +187,26 @@ class AgentSpec(_Spec):
         return same and dict(self, properties=None) == dict(other, properties=None)
 
 
+class ResourceSpec(_Spec):
+    """Something that a worker opens once and that its agents share, such as a pool."""
+
+    factory: Annotated[str | Callable[..., Any], PlainValidator(_factory), WithJsonSchema({"type": "string"})]
+    """A function or a context manager, plain or async, as module.name."""
+    properties: dict[str, Any] = Field(default_factory=dict, repr=False)
+    """The factory's keyword arguments."""
+
+    @field_serializer("factory", when_used="json")
+    def _name_factory(self, factory: Any) -> str:
+        if isinstance(factory, str):
+            return factory
+        return dotted_name(factory if hasattr(factory, "__qualname__") else type(factory))
+
+    @field_serializer("properties", when_used="json")
+    def _hide_values(self, properties: dict[str, Any]) -> dict[str, str]:
+        """No model says which of them are secret."""
+        return dict.fromkeys(properties, "**********")
+
+
 class GuildSpec(_Spec):
     """A guild: its agents, routes and settings."""
 
@@ -186,6 +220,10 @@ class GuildSpec(_Spec):
     """Raise it with each deploy, so that a worker with an older file does not undo a newer one."""
     import_paths: Annotated[tuple[Annotated[str, _Written], ...], _OneOrMany] = ()
     """The folders that hold the agents' modules, relative to this file. The default is its own."""
+    env_file: Annotated[str, _Written] | None = None
+    """A file of environment variables, relative to this file. The real environment wins."""
+    resources: dict[Annotated[str, _name("resource name")], ResourceSpec] = Field(default_factory=dict)
+    """What a worker opens once for its agents, by name."""
     settings: Settings = Field(default_factory=lambda: Settings.model_validate({}))
     """Limits and timings."""
     agents: tuple[AgentSpec, ...] = ()

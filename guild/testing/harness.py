@@ -35,6 +35,7 @@ class GuildUnderTest(Guild):
         fakes: Mapping[str, Fake] | None = None,
         properties: Mapping[str, Mapping[str, Any]] | None = None,
         settings: Mapping[str, Any] | None = None,
+        resources: Mapping[str, object] | None = None,
         replay: bool = False,
         may_raise: Errors = (),
     ) -> None:
@@ -45,7 +46,7 @@ class GuildUnderTest(Guild):
         self._fakes = {agent_id: class_and_factory(fake) for agent_id, fake in fakes.items()}
         self._in_memory = not url or url.startswith("memory:")
         hosted = [agent.id for agent in spec.agents if agent.id not in fakes]
-        super().__init__(spec, url or f"memory://{spec.id}", hosted)
+        super().__init__(spec, url or f"memory://{spec.id}", hosted, resources)
         self._failure = FirstFailure()
         self._observer = self._checks = CheckingObserver(
             self._failure, may_raise, own_code(spec, fakes) if replay else ()

@@ -17,12 +17,13 @@ EXPORTS = {
     GuildError GuildSpec HandlerTimeout HistoryEntry ImagePart InvalidMessage InvalidValue LLMAgent
     LLMAgentProps LimitExceeded LossyValueWarning
     Move NoRoute NoSpeakers Node NotFound Overloaded Protocol ProtocolError
-    Question QuestionClosed RawMessage Receipt Refused RemoteError ReplayMismatch Reset Route RoutedAgent
+    Question QuestionClosed RawMessage Receipt Refused RemoteError ReplayMismatch Request Reset Route
+    RoutedAgent
     Seconds SendUncertain Session Settings SpecError StaleMove StateError Subscription Superseded
     SystemAlert TextFormat TextPart TopicEvent TopicId Unavailable UnknownAgent User UserChatRequest
     UserChatResponse UserEvent UserMessage UserProxyAgent UserProxyAgentProps WorkerInfo chit_chat cron
     event
-    every message_handler message_type negotiation on_guild_start rpc
+    every message_handler message_type negotiation on_guild_start resource rpc
 """,
     "guild.gateway": """
     Identity Limits create_app mint_token require_operator
@@ -62,7 +63,8 @@ MEMBERS = {
     set_scope set_state_ttl set_user_facing
 """,
     "GuildBuilder": """
-    add_agent_spec add_import_path add_route build_spec from_file set_description set_id set_name
+    add_agent_spec add_import_path add_resource add_route build_spec from_file set_description set_env_file
+    set_id set_name
     set_revision set_settings
 """,
 }

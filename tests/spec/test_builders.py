@@ -66,7 +66,7 @@ def test_a_copy_with_other_properties_uses_them():
 
 def test_every_setter():
     agent = AgentBuilder("ledger.Account").set_id("a").set_name("A").set_description("d").set_scope("user")
-    agent.set_partitions(2).set_concurrency(3).set_user_facing().add_topic("t")
+    agent.set_partitions(2).set_concurrency(3).set_user_facing().add_topic("t").set_state_ttl("1h")
     builder = GuildBuilder("g").set_id("h").set_description("e").add_import_path(".")
     builder.set_settings(Settings(lease=1)).set_settings({"grace": "2s"}, attempts=5)
     spec = builder.add_agent_spec(agent.build_spec()).build_spec()
@@ -82,6 +82,7 @@ def test_every_setter():
         "partitions": 2,
         "concurrency": 3,
         "user_facing": True,
+        "state_ttl": 3600,
     }
 
 

@@ -15,10 +15,11 @@ def validate(
     as_json: Annotated[bool, typer.Option("--json", help="Print the resolved spec.")] = False,
 ) -> None:
     """Check a guild file and its agents' classes. Needs no Redis."""
-    from guild.spec.files import load_spec
+    from guild.spec.files import GuildFile
 
     with redirect_stdout(sys.stderr):  # An agent's module may print as it is imported.
-        spec = load_spec(file)
+        guild_file = GuildFile(file)
+        guild_file.check(spec := guild_file.spec, import_classes=True, with_resources=True)
     if as_json:
         output.show_json(spec.model_dump(mode="json", by_alias=True))
     else:

@@ -11,6 +11,7 @@ from guild.core.ids import AgentId
 from guild.core.messages import DATA, Expected, encode
 from guild.core.outcomes import Gathered, unwrap
 from guild.core.protocols import Protocol
+from guild.core.requests import expected_for
 from guild.handling.calls.cancelling import cancelled_in_turn
 from guild.handling.checkpoints import Checkpoints
 from guild.handling.outbox import check_cycle
@@ -51,6 +52,7 @@ async def ask(
 ) -> Any:
     outbox = checkpoints.outbox
     (name, body), timeout_ms = encode(message, outbox.settings), milliseconds(timeout)
+    expect = expected_for(message, expect)
     digest, target = digest_of(message), await outbox.resolve(to)
     chain = [*outbox.head.get("chain", ()), outbox.address]
     check_cycle(chain, target)
