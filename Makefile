@@ -110,8 +110,8 @@ soak-replay: .venv/.installed-dev server
 	$(SOAK)
 
 # The same on the released code, which fails it. That code cannot unload a handler.
-soak-replay-released: MODE = after before sometimes
-soak-replay-released: HANDLERS = 200
+soak-replay-released: MODE = sometimes
+soak-replay-released: HANDLERS = 60
 soak-replay-released: .venv/.installed-dev released server
 	cd $(dir $(RELEASED)) && PYTHONPATH=$(CURDIR) $(SOAK)
 

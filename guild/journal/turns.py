@@ -58,8 +58,8 @@ class Turns:
         self._any_time: set[str] = set()
         self._held: list[_Wait] = []
         self._nudged: list[str] = []
-        self._cancelled: list[tuple[str, int, asyncio.Future[bool], asyncio.Future[Any] | None]] = []
-        """A heap of the cancelled calls, by the name of their task."""
+        self._cancelled: list[tuple[str, asyncio.Future[bool], asyncio.Future[Any] | None]] = []
+        """The cancelled calls, each with the name of its task, and the step that must unwind first."""
         self._working = 0
         self.given = ""
         """The field whose turn it is."""
@@ -73,7 +73,7 @@ class Turns:
         self._activity.on_stir = self._activity.on_interrupt = None
         if self._looking:
             self._looking.cancel()
-        for _, _, future, _ in self._cancelled:
+        for _, future, _ in self._cancelled:
             future.cancel()
 
     @property
@@ -106,13 +106,13 @@ class Turns:
     async def after_cancel(self, unwinding: asyncio.Future[Any] | None) -> None:
         """Wait for the turn in which a cancelled call ends.
 
-        These turns go by the tasks' names, because a `TaskGroup`, or a loop over what `asyncio.wait` returns,
-        cancels in the order of a set, which differs from run to run. A step is first left to unwind, which
-        takes no time in a replay.
+        Calls that were cancelled together end together, as in plain asyncio, but in the order of their tasks'
+        names: a `TaskGroup` cancels in the order of a set, which differs from run to run. Steps are first
+        left to unwind, which takes no time in a replay.
         """
         task, future = asyncio.current_task(self._loop), self._loop.create_future()
         assert task
-        heappush(self._cancelled, (self._activity.name_of(task), id(future), future, unwinding))
+        self._cancelled.append((self._activity.name_of(task), future, unwinding))
         self._schedule_look()
         await future
 
@@ -191,11 +191,9 @@ class Turns:
             self._start_waiting()
 
     def _next_turn(self) -> Callable[[], None] | None:
-        while self._cancelled:
-            _, _, future, unwinding = self._cancelled[0]
-            if not future.done():
-                return None if unwinding and not unwinding.done() else self._end_cancelled
-            heappop(self._cancelled)
+        if self._cancelled:
+            unwinding = any(step and not step.done() for _, _, step in self._cancelled)
+            return None if unwinding else self._end_cancelled
         if field := self._next_recorded() or next(filter(self._is_due, sorted(self._any_time)), None):
             return partial(self._give, field)
         if not self.replay.done:
@@ -239,7 +237,9 @@ class Turns:
         self.look_again()  # The nudged calls may all have been cancelled since.
 
     def _end_cancelled(self) -> None:
-        self._wake(heappop(self._cancelled)[2], False)
+        cancelled, self._cancelled = self._cancelled, []
+        for _, future, _ in sorted(cancelled, key=lambda call: call[0]):
+            self._wake(future, False)
 
     def _wake(self, future: asyncio.Future[bool], has_turn: bool) -> None:
         if not future.done():
@@ -254,7 +254,7 @@ class Turns:
         """One cancel may not end a handler. A failing `TaskGroup` swallows it, and a `finally` may start
         tasks whose calls are all refused, and then wait to hear from them."""
         calls = [wait.future for wait in (*self._waits.values(), *self._held)]
-        calls += [future for _, _, future, _ in self._cancelled]
+        calls += [future for _, future, _ in self._cancelled]
         for blocked in [call for call in calls if not call.done()] or self._activity.deadlocked():
             blocked.cancel()
 

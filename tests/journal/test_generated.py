@@ -118,3 +118,20 @@ async def test_a_handler_goes_on_after_cancelling_a_wait_whose_message_has_just_
         await sleeping
     """
     await check_handler(redis_url, body)
+
+
+async def test_all_branches_of_a_cancelled_gather_clean_up_before_the_handler_goes_on(redis_url):
+    body = """
+        cleaned = []
+        async def branch(number):
+            try:
+                await run.sleep(f"sleep{number}", 3600)
+            finally:
+                cleaned.append(number)
+        both = asyncio.gather(branch(1), branch(2))
+        await run.flush("flush3")
+        both.cancel()
+        await asyncio.wait([both])
+        assert isinstance(both.exception(), asyncio.CancelledError) and cleaned == [1, 2]
+    """
+    await check_handler(redis_url, body)

@@ -33,6 +33,7 @@ _SETTINGS = {
     "partitions": 1,
     "concurrency": 1000,
     "attempts": 20,
+    "max_crashes": 1000,  # The released code counts these restarts as crashes.
     "retry_delay": 0.001,
     "retry_max_delay": 0.001,
     "lease": 60,
