@@ -158,5 +158,5 @@ class DryRun:
     ) -> tuple[Delivery | None, bytes]:
         return None, after
 
-    async def catch_up(self, until_ms: int) -> None:
-        pass
+    async def has_all_by(self, until_ms: int) -> bool:
+        return True

@@ -31,7 +31,7 @@ class _Workers(_Group):
     max_instances: int = Field(10_000, ge=1)
     """Idle instances that a worker keeps loaded, per agent."""
     max_waiting: int = Field(2_000_000, ge=1)
-    """Waiting handlers per agent and worker, beyond which no more messages are read."""
+    """Waiting handlers per agent and worker, beyond which it reads only as far as a timeout needs."""
     max_loaded_waiting: int = Field(10_000, ge=0)
     """Waiting handlers that a worker keeps in memory. Beyond it, those that have waited longest leave."""
     read_ahead: int = Field(8192, ge=2)

@@ -8,6 +8,7 @@ outlast the wait: whoever writes to the journal removes it in the same commit.
 """
 
 import asyncio
+import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -45,8 +46,9 @@ class Checkpoints:
         )
         started_ms = delivery.arrived_ms + services.clock.skew_ms
         assert self.life.activity
+        owner = weakref.proxy(self)  # With no cycle, a handler that leaves memory is freed at once.
         self.journal = outbox.journal = Journal(
-            self, self.life.activity, instance.actor.good, started_ms, outbox.next_slot, outbox.errors
+            owner, self.life.activity, instance.actor.good, started_ms, outbox.next_slot, outbox.errors
         )
         self.loading = False
         self.step_names: set[str] = set()
@@ -54,6 +56,10 @@ class Checkpoints:
         """The tasks of the steps that are running or unwinding, each with the function that stops it."""
         self.record: dict[str, Any] | None = None
         """What was last put in the `waiting` hash. It is empty if an earlier run may have put something."""
+        self.takes: list[str] | None = None
+        """While the handler waits for nothing but its calls, the types of message that they would take."""
+        self.catching_up: dict[int, None] = {}
+        """The waits whose time is up, but whose message may be in the inbox and not yet read."""
         self._made_checkpoint = self._wrote_state = False
         self._reads = 0
         self._early: list[str] = []
@@ -79,7 +85,7 @@ class Checkpoints:
     async def recall(
         self, kind: str, target: str, digest: str = "", *, lenient: bool = False, bound: str = ""
     ) -> tuple[Entry, bool]:
-        """This call's entry, and whether it is new. A new one is not in the journal until it is added."""
+        """This call's entry, and whether the call is yet to be made. If so, `commit` adds the entry."""
         call = Entry(-1, kind, target, digest, self.outbox.is_root(), lenient, bound=bound)
         self.life.check_alive()
         journal, replay = self.journal, self.journal.replay
@@ -89,6 +95,10 @@ class Checkpoints:
             entry, call.slot = call, self.outbox.take_slot()
         if journal.states and not lenient:
             await self._take_on_states(entry.slot)
+        if entry.closed:
+            await journal.until_replayed(entry)  # The handler may cancel it, as it did the first time.
+            entry.closed = False
+            return entry, True
         # A retry may have overwritten the state that its failed run had committed here.
         again = entry.optional and not lenient and replay.caught_up and not journal.states
         if again and (self._wrote_state or not replay.went_further):
@@ -111,7 +121,7 @@ class Checkpoints:
         if not (sends or self._made_checkpoint) and journal.replay.went_further:
             # The failed call is being made afresh. The stored state goes with later sends, which stand.
             state = None
-        self._made_checkpoint = True
+        self._made_checkpoint, self.takes = True, None
         self._wrote_state |= state is not None
         first = self._unmark()
         if not journal.stored or "journal" in self.delivery.head:
@@ -130,7 +140,8 @@ class Checkpoints:
 
     def timed_reply(self, entry: Entry, timeout_ms: int) -> Reply:
         """The address at which this entry gets its outcome, from an answer or from its timer."""
-        entry.timer, entry.until = self.outbox.id_of(entry.slot), self.now_ms() + timeout_ms
+        entry.timer = derive_id(f"{entry.timer} again") if entry.timer else self.outbox.id_of(entry.slot)
+        entry.until = self.now_ms() + timeout_ms
         return {"id": entry.timer, "journal": self.id, "slot": entry.slot, "timed": True}
 
     @contextmanager
@@ -233,7 +244,7 @@ class Checkpoints:
             self.life.interrupt("abandoned")  # What is being read may be too old, and nothing has run yet.
         else:
             timed = [slot for slot, entry in self.journal.entries.items() if entry.timer]
-            self.look_at(*[f"{letter}{slot}" for slot in timed for letter in "ao"])
+            self.look_at(*[f"{letter}{slot}" for slot in timed for letter in "ao"], "told")
 
     def _hear(self, fields: tuple[str, ...], values: asyncio.Future[list[bytes | None]]) -> None:
         self._reads -= 1
@@ -251,7 +262,7 @@ class Checkpoints:
     def can_unload(self) -> bool:
         """Whether the handler can be dropped from memory now, and would lose nothing by it."""
         idle = self.journal.turns.at_rest and not (self._reads or self.life.interruption)
-        return idle and bool(self.record and self.record["sleeps"])
+        return idle and self.takes is not None
 
     def start_waiting(self, entries: list[Entry], *, only_for_these: bool) -> None:
         if self.life.interruption or self.life.failing:
@@ -262,7 +273,10 @@ class Checkpoints:
             with batch.if_equal(batch.keys.journal(self.id), "told", str(told)):
                 batch.put(batch.keys.waiting, self.id, orjson.dumps(record))
 
-        if record != self.record:
+        self.takes = record["takes"] if only_for_these else None
+        if self.catching_up:
+            self.save(*self._unmark())  # Only this worker knows to wake it, so the next must replay it.
+        elif record != self.record:
             self.record = record
             self.save(mark)
         self.life.stop_clock()
@@ -298,6 +312,7 @@ class Checkpoints:
         return True
 
     def stop_waiting(self) -> None:
+        self.takes = None
         if self.life.interruption != "abandoned" and (unmark := self._unmark()):
             self.instance.changes.queue(self.delivery, unmark)
         if self.life.start_clock():

@@ -94,8 +94,8 @@ class MessageSearch(Protocol):
     ) -> tuple[Delivery | None, bytes]:
         """The first wanted message of a type behind an entry, and the last entry that was not wanted."""
 
-    async def catch_up(self, until_ms: int) -> None:
-        """Wait briefly until the mailbox has what had arrived by this time."""
+    async def has_all_by(self, until_ms: int) -> bool:
+        """Whether the mailbox has what had arrived by this time. If not, the listeners hear when it has."""
 
 
 class InstanceAccess(Protocol):

@@ -14,7 +14,7 @@ from guild.core.outcomes import Failure
 from guild.outbound.clock import Clock
 from guild.streams.broker import entry_order
 
-_PROGRESS_FIELDS = ("key", "failures", "crashes", "journal", "error", "retry_at", "marked_by")
+_PROGRESS_FIELDS = ("key", "failures", "crashes", "journal", "error", "retry_at", "marked_by", "setbacks")
 
 
 @dataclass(slots=True)
@@ -30,6 +30,8 @@ class Progress:
     retry_at: int = 0
     marked_by: list[str] = field(default_factory=list)
     """The workers that set those marks, where that is known."""
+    setbacks: int = 0
+    """Replays in a row that failed before they were back at the last checkpoint. They use up no attempt."""
     unknown: dict[str, Any] = field(default_factory=dict)
     """What a later release has added. It is written back as it was."""
 
@@ -101,13 +103,13 @@ class Mailbox(deque[Delivery | bytes]):
         return filled
 
     def after(self, entry_id: bytes) -> list[Delivery | bytes]:
-        """The items that came after this entry, oldest first."""
+        """The items that came after this entry, newest first."""
         newer, bound = [], entry_order(entry_id)
         for item in reversed(self):
             if entry_order(id_of(item)) <= bound:
                 break
             newer.append(item)
-        return newer[::-1]
+        return newer
 
     def position(self, entry_id: bytes) -> int | None:
         """Where this entry is, if it is still here."""

@@ -30,6 +30,8 @@ class Retry:
     pause: float
     effects: list[Effect]
     error: str
+    setback: bool = False
+    """It failed in a replay, before it was back where it had been."""
 
 
 @dataclass(slots=True)

@@ -183,7 +183,8 @@ class Run:
         if isinstance(error, KeyboardInterrupt | GeneratorExit):
             raise error
         retries = handler.mark.retries if handler else None
-        pause = retry_pause(error, delivery.attempt, retries, "reply" in self.head, services.settings)
+        attempt = delivery.attempt + (delivery.track().setbacks if self._is_behind() else 0)
+        pause = retry_pause(error, attempt, retries, "reply" in self.head, services.settings)
         life.failing = True
         try:
             if isinstance(error, Unhandled) and not life.interruption and await self._newer_code_handles():
@@ -221,7 +222,11 @@ class Run:
         result.effects += reset_pieces(self.outbox)
         if checkpoints:
             result.effects += checkpoints.prepare_retry(error)
+            result.setback = self._is_behind()
         return result
+
+    def _is_behind(self) -> bool:
+        return self.checkpoints is not None and not self.checkpoints.journal.replay.caught_up
 
     async def _newer_code_handles(self) -> bool:
         instance, catalog = self.instance, self.services.catalog

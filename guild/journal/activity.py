@@ -83,6 +83,7 @@ class Activity:
         "_timers",
         "_watcher",
         "branches",
+        "ended",
         "loop",
         "on_interrupt",
         "on_stir",
@@ -106,8 +107,10 @@ class Activity:
         self._watcher: LoopWatcher | None = None
         self._prune_at = 16
         self.branches: dict[_Task, str] = {}
-        """Its other unfinished tasks. `2.1` names the first task that the handler's second task started."""
-        self._started: dict[_Task | None, int] = {}
+        """Its other unfinished tasks. `pay#2.ask#1` is the first `ask` task of the second `pay` task."""
+        self.ended: set[str] | None = None
+        """The names of the tasks that have ended. Only a replay keeps them."""
+        self._started: dict[_Task | None, dict[str, int]] = {}
         self._errors: dict[_Task | None, BaseException] = {}
         self._timers: list[asyncio.Handle] = []
         self.watch()
@@ -155,13 +158,26 @@ class Activity:
         if (name := self.branches.get(task)) is None:
             parent = asyncio.current_task(self.loop)
             parent = parent if parent in self.branches else None
-            number = self._started[parent] = self._started.get(parent, 0) + 1
-            name = self.branches[task] = f"{self.branches[parent]}.{number}" if parent else str(number)
+            counts, function = self._started.setdefault(parent, {}), getattr(task.get_coro(), "__name__", "")
+            counts[function] = counts.get(function, 0) + 1
+            name = f"{function.replace('.', '_')}#{counts[function]}"
+            name = self.branches[task] = f"{self.branches[parent]}.{name}" if parent else name
             self.used = True
             if error := self.error_in_hand():
                 self._errors[task] = error
             task.add_done_callback(self._forget)
         return name
+
+    def is_running(self, name: str) -> bool:
+        return name in self.branches.values()
+
+    def has_ended(self, name: str) -> bool:
+        """Whether this task has ended, or can no longer start because the one that started it has."""
+        if not self.ended:
+            return False
+        while name and name not in self.ended and not self.is_running(name):
+            name = name.rpartition(".")[0]
+        return name in self.ended
 
     def error_in_hand(self) -> BaseException | None:
         """The error that the present task handles, or else the one that was being handled when it started."""
@@ -171,7 +187,9 @@ class Activity:
 
     def _forget(self, task: _Task) -> None:
         self._errors.pop(task, None)
-        del self.branches[task]
+        name = self.branches.pop(task)
+        if self.ended is not None:
+            self.ended.add(name)
         self._started.pop(task, None)
 
     def waits_only_in(self, calls: Iterable[_Task | None]) -> bool:

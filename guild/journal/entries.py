@@ -26,7 +26,7 @@ _FORMAT_1 = (
     "slot", "kind", "target", "digest", "root", "lenient", "optional", "failed_in", "timer", "until",
     "question",
 )  # fmt: skip
-_FORMAT_2 = ("branch", "site", "bound")
+_FORMAT_2 = ("branch", "site", "bound", "closed")
 
 
 @dataclass(eq=False, slots=True)
@@ -54,6 +54,8 @@ class Entry:
     """Where in the code it was made, if that was after an error."""
     bound: str = ""
     """A digest of the arguments that were bound to a step's function."""
+    closed: bool = False
+    """It was still open when its message became a dead letter, which ended its timer and its question."""
     unknown: dict[str, Any] | None = field(default=None, repr=False)
     """What a later release has added. It is written back as it was."""
 
@@ -73,7 +75,7 @@ class Entry:
 
     def to_fields(self) -> Fields:
         fields: Fields = {f"e{self.slot}": _json({name: getattr(self, name) for name in _FORMAT_1})}
-        if self.branch or self.site or self.bound or self.unknown:
+        if self.branch or self.site or self.bound or self.closed or self.unknown:
             more = {name: value for name in _FORMAT_2 if (value := getattr(self, name))}
             fields[f"x{self.slot}"] = _json(more | (self.unknown or {}))
         return fields

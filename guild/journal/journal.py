@@ -14,6 +14,7 @@ import asyncio
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
 from typing import Protocol, TypeVar
 
 import orjson
@@ -109,6 +110,7 @@ class Journal:
             field: turn for field, turn in self._recorded.items() if int(field[1:]) in self.entries
         }
         self._last_place = max((turn.place for turn in self._recorded.values()), default=0)
+        self._activity.ended = set()
         self.turns.replay = Replay(dict(self.entries), dict(self._recorded))
 
     def close(self) -> None:
@@ -129,7 +131,7 @@ class Journal:
                 self._callers.add(name)
                 name = name.rpartition(".")[0]
         try:
-            found = self.replay.claim(call, self._activity.branches.values())
+            found = self.replay.claim(call, self._activity)
         except ReplayMismatch as mismatch:
             self._owner.diverged(mismatch)
             raise asyncio.CancelledError from None  # An `except` must not take the handler elsewhere.
@@ -184,7 +186,9 @@ class Journal:
 
     def hear(self, field: str, value: bytes) -> None:
         """Take note of a field that somebody else has written."""
-        if field not in self.heard:
+        if field == "told":
+            self.told = int(value)
+        elif field not in self.heard:
             self.told += 1
             self._take(field, value)
             self.turns.look_again()
@@ -250,7 +254,7 @@ class Journal:
         try:
             result = await wait
         except asyncio.CancelledError:
-            self.replay.cancelled[entry.slot] = self._place
+            self.replay.give_up(entry.slot)
             raise
         self._owner.check_alive()
         return result
@@ -325,28 +329,29 @@ class Journal:
     def for_dead_letter(self, escaped: BaseException, attempt: int, state_digest: str) -> Fields:
         """The whole journal, as a run that resumes the dead letter needs it.
 
-        The calls that were still open are left out, as the failed ones are, since their timers end now.
+        The failed calls are left out. Those that are still open are marked, since their timers end now.
         """
         failure = self.errors.trace(escaped)
         self._mark_optional(failure, attempt)
-        failed_at = failure.turn.place if failure.turn else self._place + 1
+        failed_at = failure.turn.place if failure.turn else self._last_place + 1
         fields = self._other_fields | {f"r{slot}": state for slot, state in self.states.items()}
         kept: set[int] = set()
         for entry in (saved := self._saved_entries()):
             outcome = self.outcomes.get(entry.slot)
-            is_open = (
-                entry.timer and not outcome and self.replay.cancelled.get(entry.slot, failed_at) >= failed_at
-            )
-            if not (is_open or entry.slot in failure.slots):
-                kept.add(entry.slot)
-                fields |= entry.to_fields() | (outcome.to_fields(entry.slot) if outcome else {})
-                if f"a{entry.slot}" in self.heard:
-                    fields[f"a{entry.slot}"] = "0 "
+            if entry.slot in failure.slots:
+                continue
+            if entry.timer and not outcome:
+                fields |= replace(entry, closed=True, question=None).to_fields()
+                continue
+            kept.add(entry.slot)
+            fields |= entry.to_fields() | (outcome.to_fields(entry.slot) if outcome else {})
+            if f"a{entry.slot}" in self.heard:
+                fields[f"a{entry.slot}"] = "0 "
         for field, turn in self._recorded.items():
             if turn.place < failed_at and int(field[1:]) in kept:
                 fields[field] = turn.to_field()
-        last = max((entry.slot for entry in saved if entry.required), default=-1)
-        point = self.resume_point or ResumePoint(last if last in kept else self.next_slot, state_digest)
+        last = max((entry.slot for entry in saved if not entry.lenient), default=self.next_slot)
+        point = self.resume_point or ResumePoint(last, state_digest)
         return fields | {
             "origin": self.origin or b"",
             "time": str(self._started_ms),

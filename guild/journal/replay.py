@@ -5,8 +5,8 @@ replay is *done* once this run has made every required call, and has had every r
 """
 
 import math
-from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from typing import Protocol
 
 from guild.core.errors import ReplayMismatch
 from guild.journal.entries import Entry, Turn
@@ -18,27 +18,35 @@ ADVICE = (
 )
 
 
+class Branches(Protocol):
+    """This run's tasks, by name."""
+
+    def is_running(self, name: str) -> bool: ...
+
+    def has_ended(self, name: str) -> bool: ...
+
+
 class Replay:
     def __init__(self, entries: Mapping[int, Entry], turns: Mapping[str, Turn]) -> None:
         """`turns` is by the field that holds each, such as `s3`."""
         self._entries = entries
         self._unclaimed: dict[tuple[str, str], list[Entry]] = {}
         self._required = {slot for slot, entry in entries.items() if entry.required}
-        # Each of these queues is in the order of the calls, and sheds its claimed entries lazily.
-        self._in_order = deque(sorted(self._required))
-        self._root_calls = deque(slot for slot in self._in_order if entries[slot].root)
-        self._root_sends: deque[Entry] = deque()
-        self._claimed: set[int] = set()
+        # Each of these stacks has the earliest call on top, and sheds its claimed entries lazily.
+        self._in_order = sorted(self._required, reverse=True)
+        self._root_calls = [slot for slot in self._in_order if entries[slot].root]
+        self._root_sends: list[Entry] = []
+        self._claimed: dict[int, bool] = {}
+        """By slot, whether this run still wants the call's result."""
         self._reached = -1
         for _, entry in sorted(entries.items()):
             self._unclaimed.setdefault((entry.kind, entry.target), []).append(entry)
             if entry.lenient and entry.root and not entry.optional:
                 self._root_sends.append(entry)
-        self.order = deque(sorted(turns, key=turns.__getitem__))
-        """The recorded turns that this run has yet to have."""
+        self._root_sends.reverse()
+        self.order = sorted(turns, key=turns.__getitem__, reverse=True)
+        """The recorded turns that this run has yet to have. The next is on top."""
         self._turns = turns
-        self.cancelled: dict[int, int] = {}
-        """The calls that this run has cancelled, each with the place of the turn in which it did."""
 
     @property
     def done(self) -> bool:
@@ -61,7 +69,12 @@ class Replay:
 
     def is_awaited(self, slot: int) -> bool:
         """Whether this run has made the call, needs its result, and has not cancelled it."""
-        return slot in self._claimed and slot not in self.cancelled and not self._entries[slot].lenient
+        return self._claimed.get(slot, False)
+
+    def give_up(self, slot: int) -> None:
+        """This run has cancelled the call."""
+        if slot in self._claimed:
+            self._claimed[slot] = False
 
     def calls_are_made(self, field: str) -> bool:
         """Whether this run has made all the calls that the first had made before this turn."""
@@ -69,7 +82,7 @@ class Replay:
 
     # Matching
 
-    def claim(self, call: Entry, live_branches: Collection[str] = ()) -> Entry | None:
+    def claim(self, call: Entry, branches: Branches) -> Entry | None:
         """The record of this call, or None if there is none.
 
         Raises `ReplayMismatch` if the handler's own task departs from its recorded calls. Whether another
@@ -77,8 +90,8 @@ class Replay:
         """
         if not self._unclaimed:
             return None
-        found = self._same_call(call) or (
-            self._same_but_for_content(call, live_branches) if call.lenient else None
+        found = self._same_call(call, branches) or (
+            self._same_but_for_content(call, branches) if call.lenient else None
         )
         if call.root and not call.lenient and not (found and found.optional):
             due = self._first(self._root_calls)
@@ -88,8 +101,11 @@ class Replay:
             self._take(found)
         return found
 
-    def _same_call(self, call: Entry) -> Entry | None:
-        """Of several that are alike, the one that this very task made comes first."""
+    def _same_call(self, call: Entry, branches: Branches) -> Entry | None:
+        """Of several that are alike, the one that this very task made comes first.
+
+        If a task has ended without making its call, the names have shifted, and then the order decides.
+        """
         first = None
         for entry in self._alike(call):
             if entry.digest != call.digest or (entry.bound and entry.bound != call.bound):
@@ -100,15 +116,17 @@ class Replay:
                     continue
             if entry.root == call.root and entry.branch in (call.branch, ""):
                 return entry
+            if entry.required and not call.root and branches.has_ended(entry.branch):
+                return entry
             first = first or entry
         return first
 
-    def _same_but_for_content(self, call: Entry, live_branches: Collection[str]) -> Entry | None:
+    def _same_but_for_content(self, call: Entry, branches: Branches) -> Entry | None:
         """A send counts as made if the same task made one like it between the same checkpoints."""
         bound = self._first(self._root_calls) if call.root else math.inf
         rivals = [e for e in self._alike(call) if not e.optional and e.root == call.root and e.slot < bound]
         own = (entry for entry in rivals if entry.branch == call.branch)
-        ownerless = (entry for entry in rivals if entry.branch not in live_branches)
+        ownerless = (entry for entry in rivals if not branches.is_running(entry.branch))
         return next(own, None) or next(ownerless, None)
 
     def _take(self, entry: Entry) -> None:
@@ -120,8 +138,8 @@ class Replay:
 
     def _skip_sends_before(self, entry: Entry) -> None:
         """A send that this run has passed without making must not be mistaken for a later one."""
-        while self._root_sends and self._root_sends[0].slot < entry.slot:
-            self._forget(self._root_sends.popleft())
+        while self._root_sends and self._root_sends[-1].slot < entry.slot:
+            self._forget(self._root_sends.pop())
         if entry.optional:
             # Only those of the same clean-up. Another failed run's has lower slots, and may yet come again.
             for each in [each for each in self._left() if each.slot < entry.slot]:
@@ -130,7 +148,7 @@ class Replay:
 
     def _forget(self, entry: Entry) -> None:
         if entry.slot not in self._claimed:
-            self._claimed.add(entry.slot)
+            self._claimed[entry.slot] = not entry.lenient
             (alike := self._alike(entry)).remove(entry)
             if not alike:
                 del self._unclaimed[entry.kind, entry.target]
@@ -141,22 +159,22 @@ class Replay:
     def _left(self) -> Iterator[Entry]:
         return (entry for alike in self._unclaimed.values() for entry in alike)
 
-    def _first(self, slots: deque[int]) -> float:
-        while slots and slots[0] not in self._required:
-            slots.popleft()
-        return slots[0] if slots else math.inf
+    def _first(self, slots: list[int]) -> float:
+        while slots and slots[-1] not in self._required:
+            slots.pop()
+        return slots[-1] if slots else math.inf
 
     # Mismatches
 
     def missed_by(self, call: Entry) -> Entry | None:
         """A recorded call that the task of this new call should have made first."""
-        missed = (self._entries[slot] for slot in self._in_order if slot in self._required)
+        missed = (self._entries[slot] for slot in reversed(self._in_order) if slot in self._required)
         return next((entry for entry in missed if entry.branch and entry.branch == call.branch), None)
 
     def mismatch(self, call: Entry | str, recorded: Entry | None = None) -> ReplayMismatch:
         """The error for a run that made this call, or did what the text says, in place of a recorded call."""
         if recorded is None:
-            slot = int(self._first(self._in_order)) if self._required else int(self.order[0][1:])
+            slot = int(self._first(self._in_order)) if self._required else int(self.order[-1][1:])
             recorded = self._entries[slot]
         if isinstance(call, Entry) and (call.kind, call.target) == (recorded.kind, recorded.target):
             what = f"called {call} with other content than the first time"

@@ -210,7 +210,7 @@ class Turns:
     def _next_recorded(self) -> str | None:
         replay = self.replay
         while replay.order:
-            field = replay.order[0]
+            field = replay.order[-1]
             if not replay.calls_are_made(field):
                 return None
             if self._is_due(field):
@@ -218,7 +218,7 @@ class Turns:
             unheeded_agreement = field[0] == "g" and f"s{field[1:]}" in self._waits
             if replay.is_awaited(int(field[1:])) and not unheeded_agreement:
                 return None
-            self._any_time.add(replay.order.popleft())  # If the call comes after all, it need not wait.
+            self._any_time.add(replay.order.pop())  # If the call comes after all, it need not wait.
         return None
 
     def _is_due(self, field: str) -> bool:
@@ -226,8 +226,8 @@ class Turns:
 
     def _give(self, field: str) -> None:
         self.given = field
-        if self.replay.order and self.replay.order[0] == field:
-            self.replay.order.popleft()
+        if self.replay.order and self.replay.order[-1] == field:
+            self.replay.order.pop()
         self._wake(self._waits[field].future, True)
 
     def _release(self) -> None:

@@ -95,7 +95,8 @@ class Changes:
 
     def retry(self, delivery: Delivery, result: Retry, started: float) -> None:
         row, progress = self._log_row(delivery, "retried", result.error, started), delivery.track()
-        progress.failures, progress.error = progress.failures + 1, result.error
+        progress.failures += not result.setback
+        progress.setbacks, progress.error = progress.setbacks + 1 if result.setback else 0, result.error
         progress.crashes, progress.marked_by = 0, []
         progress.retry_at = self._clock.now_ms() + int(result.pause * 1000)
         change = self._change(delivery, [self.save_progress(delivery), *result.effects])
@@ -104,6 +105,7 @@ class Changes:
 
     def park(self, delivery: Delivery, result: Parked) -> None:
         journal_id, record = str(delivery.track().journal), orjson.dumps(result.record)
+        delivery.track().setbacks = 0
         listed: Effect = lambda batch: batch.put(batch.keys.waiting, journal_id, record)  # noqa: E731
         self.queue(delivery, [self.save_progress(delivery), listed])
 

@@ -4,7 +4,7 @@ It has the partition's keys and lease, counts the messages that are in memory, a
 found no room there. Such a message is *spilled*: its mailbox holds only its entry id.
 """
 
-import asyncio
+from collections.abc import Callable
 
 from guild.core.envelope import read_entry
 from guild.handling.interfaces import Services
@@ -37,6 +37,10 @@ class Inbox:
         """Its release is queued. Whatever else is still to be done in it is the next owner's."""
         self.held_back = False
         """It is not read on until what was last read has been sorted."""
+        self.sorted_up_to = b"0"
+        self.behind: dict[str, int] = {}
+        """The instances to wake once it has been read up to a time, with that time."""
+        self.on_behind: Callable[[], None] | None = None
         self.sleepers = Sleepers()
         self.by_conversation: dict[str, dict[Delivery, None]] | None = None
         """The messages in memory, so that a cancel need not look at others. The first cancel starts it."""
@@ -83,13 +87,15 @@ class Inbox:
         found = await self._reads.entries(self.stream, entry_ids, self._fetch_bytes)
         return list(zip(entry_ids, found, strict=False))
 
-    async def catch_up(self, until_ms: int) -> None:
-        """Wait briefly for the read to reach what had arrived by then. Under a backlog it may not."""
+    async def has_all_by(self, until_ms: int) -> bool:
+        """Whether what had arrived by this time has been sorted into the mailboxes."""
         last = await self._reads.last_entry_by(self.stream, until_ms - self._clock.skew_ms)
-        for _ in range(100):
-            if not last or not self.feed or entry_order(self.feed.cursor) >= entry_order(last):
-                return
-            await asyncio.sleep(0.01)
+        return not last or entry_order(self.sorted_up_to) >= entry_order(last)
+
+    def wake_when_read(self, key: str, until_ms: int) -> None:
+        self.behind[key] = min(until_ms, self.behind.get(key, until_ms))
+        if self.on_behind:
+            self.on_behind()
 
 
 def lease_field(agent: str, number: int) -> str:

@@ -254,7 +254,7 @@ class Instance:
 
     @property
     def search(self) -> MailboxSearch:
-        self._search = self._search or MailboxSearch(self.mailbox, self.inbox)
+        self._search = self._search or MailboxSearch(self.key, self.mailbox, self.inbox)
         return self._search
 
     @property
@@ -359,8 +359,8 @@ class Instance:
 
     def unload(self) -> None:
         """Drop the waiting handler. A replay brings it back when it has something to do."""
-        if (run := self.run) and run.checkpoints and run.checkpoints.record and run.checkpoints.can_unload:
-            self._fall_asleep(run.delivery, run.checkpoints.record["takes"])
+        if (run := self.run) and run.checkpoints and run.checkpoints.can_unload:
+            self._fall_asleep(run.delivery, run.checkpoints.takes or ())
             self._services.journals.pop(run.checkpoints.id, None)
             run.life.interrupt("abandoned")
 

@@ -54,7 +54,9 @@ class Partition:
         """The journals that were written to while a look at Redis was under way."""
         self._looking: asyncio.Task[None] | None = None
         self._rechecking: asyncio.Task[None] | None = None
+        self._catching_up: asyncio.Task[None] | None = None
         self._missed = 0
+        inbox.on_behind = self._catch_up
 
     async def open(self) -> None:
         inbox = self.inbox
@@ -128,6 +130,26 @@ class Partition:
                         self._wake(key)
         self._rechecking = None
 
+    def _catch_up(self) -> None:
+        self._catching_up = self._catching_up or self._spawn(self._wake_when_read())
+
+    async def _wake_when_read(self) -> None:
+        inbox = self.inbox
+        while inbox.feed and inbox.behind:
+            await asyncio.sleep(0.01)
+            until_ms = max(inbox.behind.values())
+            # Redis is asked each time, since the entry that it named last time may have been removed.
+            while inbox.feed and not await inbox.has_all_by(until_ms):
+                self._shared.read_ahead.regulate()
+                await asyncio.sleep(0.02)
+            for key in [key for key, wanted_ms in inbox.behind.items() if wanted_ms <= until_ms]:
+                del inbox.behind[key]
+                if instance := self.instances.get(key):
+                    instance.search.arrived(None)
+                if key in inbox.sleepers.records:
+                    self._wake(key)
+        self._catching_up = None
+
     def _wake(self, key: str) -> None:
         if instance := self.instances.get(key):
             instance.rouse()
@@ -145,6 +167,7 @@ class Partition:
             self._shared.read_ahead.hold_back(self.inbox)
             self._looking = self._looking or self._spawn(self._look_up())
         else:
+            self.inbox.sorted_up_to = entries[-1][0]
             self._sort(entries)
 
     def _out_of_memory(self, keys: Iterable[str]) -> list[str]:
@@ -189,7 +212,7 @@ class Partition:
         }
         self._sort([*filter(None, fetched.values()), *page], progress, asleep)
         if page:
-            self._page = []
+            self._page, self.inbox.sorted_up_to = [], page[-1][0]
             self._shared.read_ahead.let_on(self.inbox)
 
     async def _read_progress(

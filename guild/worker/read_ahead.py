@@ -58,10 +58,9 @@ class ReadAhead:
 
     def _should_read(self) -> bool:
         settings, scheduler = self._settings, self._scheduler
-        if (
-            len(scheduler.blocked) + sum([len(inbox.sleepers.records) for inbox in self.inboxes])
-            >= settings.max_waiting
-        ):
+        waiting = len(scheduler.blocked) + sum([len(inbox.sleepers.records) for inbox in self.inboxes])
+        # A wait whose time is up can end only once its inbox has been read that far.
+        if waiting >= settings.max_waiting and not any(inbox.behind for inbox in self.inboxes):
             return False
         return self.wants_more()
 

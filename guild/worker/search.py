@@ -5,9 +5,7 @@ It lists the queue's entry ids by type, once, so that a wait costs nothing for t
 
 import asyncio
 from bisect import bisect_left, bisect_right
-from collections import deque
 from collections.abc import Callable
-from itertools import islice
 
 from guild.handling.mailbox import Delivery, Mailbox, id_of
 from guild.streams.broker import entry_order
@@ -15,19 +13,22 @@ from guild.worker.inbox import PAGE, Inbox
 
 
 class MailboxSearch:
-    def __init__(self, mailbox: Mailbox, inbox: Inbox) -> None:
+    def __init__(self, key: str, mailbox: Mailbox, inbox: Inbox) -> None:
         self.listeners: dict[Callable[[], None], str] = {}
+        self._key = key
         self._mailbox = mailbox
         self._inbox = inbox
         self._by_type: dict[str, list[bytes]] = {}
         """In inbox order. An id stays until a search finds that its message has gone."""
-        self._unlisted: deque[Delivery | bytes] = deque()
+        self._unlisted: list[Delivery | bytes] = []
+        """The oldest is last."""
         self._last_seen = b"0"
         self._lock = asyncio.Lock()
 
-    def arrived(self, name: str) -> None:
+    def arrived(self, name: str | None) -> None:
+        """Without a type, every listener hears."""
         for listener, wanted in self.listeners.items():
-            if wanted == name:
+            if name in (wanted, None):
                 listener()
 
     async def find(
@@ -59,20 +60,22 @@ class MailboxSearch:
                     return delivery, after
                 after = ids[index]
 
-    async def catch_up(self, until_ms: int) -> None:
-        await self._inbox.catch_up(until_ms)
+    async def has_all_by(self, until_ms: int) -> bool:
+        if not (has_all := await self._inbox.has_all_by(until_ms)):
+            self._inbox.wake_when_read(self._key, until_ms)
+        return has_all
 
     async def _list_more(self) -> bool:
         """Returns False if all are listed."""
         if not self._unlisted:
-            self._unlisted.extend(self._mailbox.after(self._last_seen))
+            self._unlisted = self._mailbox.after(self._last_seen)
             if not self._unlisted:
                 return False
-            self._last_seen = id_of(self._unlisted[-1])
-        spilled = [item for item in islice(self._unlisted, PAGE) if isinstance(item, bytes)]
+            self._last_seen = id_of(self._unlisted[0])
+        spilled = [item for item in self._unlisted[: -PAGE - 1 : -1] if isinstance(item, bytes)]
         fetched = await self._inbox.fetch(spilled) if spilled else {}
-        while self._unlisted and (isinstance(item := self._unlisted[0], Delivery) or item in fetched):
-            self._unlisted.popleft()
+        while self._unlisted and (isinstance(item := self._unlisted[-1], Delivery) or item in fetched):
+            self._unlisted.pop()
             if delivery := item if isinstance(item, Delivery) else fetched[item]:
                 self._by_type.setdefault(delivery.head["type"], []).append(delivery.entry_id)
         return True

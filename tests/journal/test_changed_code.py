@@ -1,6 +1,7 @@
 """Handlers whose code changes while messages wait in them: parking, patches and resumed dead letters."""
 
 import asyncio
+import json
 from contextlib import suppress
 from functools import partial
 
@@ -196,3 +197,102 @@ async def test_a_dead_letter_whose_journal_was_too_large_to_keep_says_so_and_sta
         with pytest.raises(InvalidValue, match=r"cannot be resumed.*Retry it from the top"):
             await guild.retry_dead(letter.id, resume=True)
         assert await guild.dead_letters() == [letter]
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda ctx: ctx.wait_for(Resume, timeout=3600),
+        lambda ctx: ctx.ask("peer", Note(text="hold")),
+        lambda ctx: ctx.sleep(0.5),
+    ],
+    ids=["wait_for", "ask", "sleep"],
+)
+async def test_a_resumed_handler_makes_again_the_calls_that_were_open_when_it_died(url, wait):
+    shop = Shop()
+
+    async def script(state, message, ctx):
+        async def ship():
+            await ctx.step("pack", int)
+            shop.call("ship")
+
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(wait(ctx))
+            tasks.create_task(ship())
+        state.texts.append("shipped")
+
+    async with Guild.run(guild_of(script, retries=0), url) as guild:
+        await guild.send("main", Go())
+        (letter,) = await eventually(guild.dead_letters)
+        shop.broken = False
+        await guild.retry_dead(letter.id, resume=True)
+        for agent in ("main", "peer", "peer"):
+            await guild.wait_idle()
+            await guild.send(agent, Resume())
+        assert await eventually(lambda: notes(guild, "main")) == ["shipped"]
+
+
+async def test_a_resumed_handler_does_not_repeat_a_change_that_its_clean_up_committed(url):
+    shop = Shop()
+
+    async def script(state, message, ctx):
+        if message.text:
+            return state.texts.append(message.text)
+        await ctx.step("pack", int)
+        state.texts.append("paid")
+        try:
+            shop.call("ship")
+        except ConnectionError:
+            await ctx.step("alert", int)
+            raise
+        return await ctx.flush()
+
+    async with Guild.run(guild_of(script, retries=0), url) as guild:
+        await guild.send("main", Go())
+        (letter,) = await eventually(guild.dead_letters)
+        await guild.send("main", Go(text="another message"))
+        shop.broken = False
+        await guild.retry_dead(letter.id, resume=True)
+        await guild.wait_idle()
+        assert await notes(guild, "main") == ["paid", "another message"]
+
+
+async def test_a_message_that_killed_its_workers_can_be_resumed(redis_url, redis_server):
+    may_ship = asyncio.Event()
+
+    async def script(state, message, ctx):
+        for name in ("pay", "pack"):
+            await ctx.step(name, int)
+        await ctx.send("peer", Note(text="packed"))
+        await ctx.step("ship", may_ship.wait)
+        state.texts.append("shipped")
+
+    spec = guild_of(script, settings={"grace": 0.05})
+    async with Guild.run(spec, redis_url) as guild:
+        await guild.send("main", Go())
+        await eventually(lambda: notes(guild))
+    (key,) = redis_server.call("KEYS", "*:progress:main:*")
+    ((entry_id, progress),) = redis_server.client().hgetall(key).items()
+    redis_server.call("HSET", key, entry_id, json.dumps(json.loads(progress) | {"crashes": 50}))
+    may_ship.set()
+    async with Guild.run(spec, redis_url) as guild:
+        (letter,) = await eventually(guild.dead_letters)
+        assert letter.reason == "crashed"
+        await guild.retry_dead(letter.id, resume=True)
+        assert await eventually(lambda: notes(guild, "main")) == ["shipped"]
+
+
+async def test_the_failures_of_bad_code_use_up_no_attempt(redis_url):
+    async def script(state, message, ctx):
+        await original(state, message, ctx)
+        state.texts.append(f"attempt {ctx.attempt}")
+
+    async with Guild.run(guild_of(script), redis_url) as guild:
+        await guild.send("main", Go())
+        await guild.wait_idle()
+    async with Guild.run(guild_of(raises_early), redis_url) as guild:
+        await guild.send("main", Resume())
+        await eventually(lambda: parked(guild))
+    async with Guild.run(guild_of(script), redis_url) as guild:
+        await guild.wait_idle()
+        assert await notes(guild, "main") == ["finished", "attempt 1"]

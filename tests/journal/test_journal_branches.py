@@ -296,3 +296,29 @@ async def test_the_handler_goes_on_only_once_a_cancelled_step_has_unwound(url):
     async with Guild.run(guild_of(script), url) as guild:
         await guild.ask("main", Go())
     assert events == ["unwound", "went on"]
+
+
+@pytest.mark.parametrize("same_function", [False, True])
+async def test_a_task_that_only_one_run_starts_does_not_swap_the_results_of_others(redis_url, same_function):
+    cache = []
+
+    async def script(state, message, ctx):
+        async def get(text):
+            return text and (await ctx.wait_for(Note, match=lambda note: note.text == text)).text
+
+        if not cache:
+            cache.extend(await asyncio.gather(get("") if same_function else asyncio.sleep(0)))
+        taken = await asyncio.gather(get("left"), get("right"))
+        await ctx.wait_for(Resume)
+        return taken
+
+    async def send_both(client):
+        await client.send("main", Note(text="left"))
+        await client.send("main", Note(text="right"))
+
+    async def lose_the_cache(client):
+        cache.clear()
+
+    cache.append("warm")
+    answer = await across_a_restart(guild_of(script), redis_url, before=send_both, between=lose_the_cache)
+    assert answer == ["left", "right"]

@@ -8,6 +8,7 @@ import pytest
 
 from guild import Agent, Busy, Cancelled, Guild, event
 from guild.handling.run import Run
+from guild.journal.journal import Journal
 from tests.support.guilds import spec_of
 from tests.support.scripted import Go, Note, Resume, guild_of, leftovers, notes
 from tests.support.waiting import eventually
@@ -167,3 +168,54 @@ async def test_a_cancel_looks_at_no_other_conversation(redis_url, monkeypatch):
         await guild.cancel(receipts[1].conversation_id)
         await guild.wait_idle()
         assert (looks, await guild._connection.broker.call("HLEN", "guild:{test}:waiting")) == ([], 298)
+
+
+@pytest.mark.parametrize("settings", [{}, NONE_LOADED | {"read_ahead": 2, "max_waiting": 300}])
+async def test_a_message_that_came_in_time_wins_however_far_back_in_the_inbox_it_is(
+    redis_url, redis_server, settings
+):
+    waiter, keys = Waiter(), range(600)
+    spec = guild_of(waiter.script, settings={"partitions": 1}, retries=0)
+    async with Guild.connect(spec, redis_url) as client:
+        async with Guild.run(spec, redis_url):
+            await asyncio.gather(*(client.send(f"main/{key}", Go()) for key in keys))
+            await client.wait_idle()
+        await asyncio.gather(*(client.send(f"main/{key}", Resume()) for key in keys[::2]))
+        for timer in redis_server.call("ZRANGE", "guild:{test}:timers", 0, -1):
+            redis_server.call("ZADD", "guild:{test}:timers", 0, timer)
+        async with Guild.run(spec, redis_url, agents=["peer"]):
+            await eventually(lambda: "timers" not in leftovers(redis_url))
+    spec = guild_of(waiter.script, settings={"partitions": 1, **settings}, retries=0)
+    async with Guild.run(spec, redis_url) as guild:
+        await guild.wait_idle(60)
+        assert [await notes(guild, f"main/{key}") for key in keys] == [["woke"], []] * 300
+
+
+async def test_a_handler_is_still_listed_as_waiting_after_signals_were_missed(url):
+    async def script(state, message, ctx):
+        for _ in range(3):
+            state.texts.append((await ctx.wait_for(Note, timeout=3600)).text)
+
+    async with Guild.run(guild_of(script), url) as guild:
+        await guild.send("main", Go())
+        for text in "ab":
+            await guild.send("main", Note(text=text))
+            await guild.wait_idle()
+            guild._worker.tenure._look_at_everything()
+        assert await notes(guild, "main") == ["a", "b"]
+
+
+async def test_a_handler_that_leaves_memory_is_freed_without_a_collection(redis_url):
+    def journals():
+        return sum(type(each) is Journal for each in gc.get_objects())
+
+    async with Guild.run(guild_of(Waiter().script, settings=NONE_LOADED), redis_url) as guild:
+        gc.collect()
+        before = journals()
+        gc.disable()
+        try:
+            await guild.send("main", Go())
+            await eventually(lambda: "waiting" in leftovers(redis_url) and not loaded(guild))
+            assert journals() <= before
+        finally:
+            gc.enable()

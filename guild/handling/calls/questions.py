@@ -9,7 +9,7 @@ from guild.core.codec import codec_for
 from guild.core.durations import Duration, milliseconds
 from guild.core.envelope import StoredQuestion
 from guild.core.errors import AskTimeout, Cancelled, InvalidMessage, InvalidValue
-from guild.core.ids import check_text, check_user_id, derive_id
+from guild.core.ids import check_text, check_user_id
 from guild.core.messages import check_size
 from guild.core.outcomes import FAILURE, UserAnswer, unwrap
 from guild.handling.calls.cancelling import cancelled_in_turn
@@ -130,7 +130,6 @@ async def _open(
     checkpoints.timed_reply(entry, timeout_ms)
     effects: list[Effect] = []
     if withdrawn:
-        entry.timer = derive_id(f"{withdrawn['id']} again")
         journal.reopen(entry)
         effects.append(lambda batch: batch.drop(batch.keys.journal(checkpoints.id), f"o{entry.slot}"))
     entry.question = question = StoredQuestion(

@@ -85,11 +85,12 @@ async def _take_message(
         while True:
             arrived, timeout = False, journal.outcomes.get(entry.slot)
             with journal.turns.working():
-                if timeout:
-                    # The timer may have fired while nobody had read a message that came in time.
-                    await search.catch_up(timeout.at_ms)
+                # The timer may have fired while nobody had read a message that came in time.
+                behind = timeout and not await search.has_all_by(timeout.at_ms)
                 found, searched = await search.find(entry.target, wanted, searched)
-            rank = (timeout.at_ms, 0) if timeout else None
+            rank = (timeout.at_ms, 0) if timeout and (found or not behind) else None
+            if behind:
+                checkpoints.catching_up[entry.slot] = None
             if found:
                 arrived_ms, sequence = entry_order(found.entry_id)
                 in_time = (arrived_ms + checkpoints.services.clock.skew_ms, sequence)
@@ -103,6 +104,7 @@ async def _take_message(
                     return outcome
     finally:
         del search.listeners[on_arrival]
+        checkpoints.catching_up.pop(entry.slot, None)
 
 
 async def _take(
