@@ -199,16 +199,25 @@ async def test_a_dead_letter_whose_journal_was_too_large_to_keep_says_so_and_sta
         assert await guild.dead_letters() == [letter]
 
 
+async def answer_both_asks(guild):
+    async def asked_again():
+        return await notes(guild) == ["hold", "hold"]
+
+    await guild.send("peer", Resume())
+    await eventually(asked_again)
+    await guild.send("peer", Resume())
+
+
 @pytest.mark.parametrize(
-    "wait",
+    ("wait", "end_it"),
     [
-        lambda ctx: ctx.wait_for(Resume, timeout=3600),
-        lambda ctx: ctx.ask("peer", Note(text="hold")),
-        lambda ctx: ctx.sleep(0.5),
+        (lambda ctx: ctx.wait_for(Resume, timeout=3600), lambda guild: guild.send("main", Resume())),
+        (lambda ctx: ctx.ask("peer", Note(text="hold")), answer_both_asks),
+        (lambda ctx: ctx.sleep(0.5), Guild.wait_idle),
     ],
     ids=["wait_for", "ask", "sleep"],
 )
-async def test_a_resumed_handler_makes_again_the_calls_that_were_open_when_it_died(url, wait):
+async def test_a_resumed_handler_makes_again_the_calls_that_were_open_when_it_died(url, wait, end_it):
     shop = Shop()
 
     async def script(state, message, ctx):
@@ -226,9 +235,7 @@ async def test_a_resumed_handler_makes_again_the_calls_that_were_open_when_it_di
         (letter,) = await eventually(guild.dead_letters)
         shop.broken = False
         await guild.retry_dead(letter.id, resume=True)
-        for agent in ("main", "peer", "peer"):
-            await guild.wait_idle()
-            await guild.send(agent, Resume())
+        await end_it(guild)
         assert await eventually(lambda: notes(guild, "main")) == ["shipped"]
 
 

@@ -250,7 +250,7 @@ async def test_a_mistaken_call_says_how_to_mend_it(mistake, advice):
         (lambda ctx: ctx.step("new", int), r"step\(new\) where it had called ask"),
     ],
 )
-async def test_a_replay_that_asks_something_else_is_a_mismatch(redis_url, changed, difference):
+async def test_a_replay_that_asks_something_else_is_a_mismatch(redis_url, changed, difference, caplog):
     runs = []
 
     async def script(state, message, ctx):
@@ -268,7 +268,8 @@ async def test_a_replay_that_asks_something_else_is_a_mismatch(redis_url, change
         async with Guild.run(spec, redis_url):
             await client.send("main", Resume())
             (stuck,) = await eventually(lambda: parked(client))
-            assert re.search(f"{difference}.*ctx.step", stuck.why)
+            assert re.search(difference, stuck.why)
+            assert re.search(f"{difference}.*ctx.step", caplog.text)
             assert len(runs) == 2
             assert (await notes(client), await notes(client, "main")) == (["a"], ["run 1"])
             await client.cancel(stuck.conversation_id)
