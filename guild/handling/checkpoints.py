@@ -214,6 +214,7 @@ class Checkpoints:
             await asyncio.wait(self.steps)
 
     async def stop_steps(self) -> None:
+        self.journal.turns.close()  # Otherwise a task that is left behind could take a message meanwhile.
         for stop in self.steps.values():
             stop()
         await self.finish_steps()

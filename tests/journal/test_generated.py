@@ -135,3 +135,19 @@ async def test_all_branches_of_a_cancelled_gather_clean_up_before_the_handler_go
         assert isinstance(both.exception(), asyncio.CancelledError) and cleaned == [1, 2]
     """
     await check_handler(redis_url, body)
+
+
+async def test_a_wait_that_is_left_behind_takes_nothing_while_the_last_steps_unwind(redis_url):
+    body = """
+        started = asyncio.Event()
+        async def unwind_slowly():
+            try:
+                started.set()
+                await asyncio.sleep(3600)
+            finally:
+                await asyncio.sleep(0.5)
+        run.start(run.wait_for("wait_for1", 0.2))
+        run.start(run.ctx.step("slow", unwind_slowly))
+        await started.wait()
+    """
+    await check_handler(redis_url, body)
