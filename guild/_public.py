@@ -43,11 +43,12 @@ from guild.core.errors import (
     SendUncertain,
     StaleMove,
     StateError,
+    StepTimeout,
     Superseded,
     Unavailable,
     UnknownAgent,
 )
-from guild.core.handlers import cron, event, every, message_handler, on_guild_start, rpc
+from guild.core.handlers import cron, event, every, message_handler, on_guild_start, query, rpc
 from guild.core.ids import AgentId, TopicId
 from guild.core.messages import RawMessage, message_type
 from guild.core.outcomes import Chunk, Deferred, Failure, Forwarded, Gathered, Receipt, Reset
@@ -73,6 +74,8 @@ from guild.core.users import (
     UserMessage,
     UserProxyAgentProps,
 )
+from guild.core.workflows.retry import Retry
+from guild.core.workflows.state_map import StateMap
 from guild.spec.builders import AgentBuilder, GuildBuilder
 from guild.spec.models import AgentSpec, GuildSpec, Route
 from guild.spec.problems import SpecError
@@ -143,6 +146,7 @@ __all__ = [
     "ReplayMismatch",
     "Request",
     "Reset",
+    "Retry",
     "Route",
     "RoutedAgent",
     "Seconds",
@@ -152,6 +156,8 @@ __all__ = [
     "SpecError",
     "StaleMove",
     "StateError",
+    "StateMap",
+    "StepTimeout",
     "Subscription",
     "Superseded",
     "SystemAlert",
@@ -177,6 +183,7 @@ __all__ = [
     "message_type",
     "negotiation",
     "on_guild_start",
+    "query",
     "resource",
     "rpc",
 ]

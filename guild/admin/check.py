@@ -22,6 +22,7 @@ from guild.handling.policies import Budget
 from guild.outbound.catalog import Catalog, Edit
 from guild.outbound.clock import Clock
 from guild.outbound.declarations import Hosting, declaration, describe
+from guild.outbound.limiter import Limiter
 from guild.spec.models import GuildSpec
 from guild.spec.routes import Router
 from guild.streams.broker import Broker
@@ -118,6 +119,7 @@ class _Checker:
             journals={},
             log=get_logger(guild=spec.id),
             stamp=None,
+            limiter=Limiter(broker, spec.limits, "check", Clock()),
             fail=self._fail,
             is_worker_failure=self._is_own_failure,
         )

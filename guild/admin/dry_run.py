@@ -1,7 +1,7 @@
 """Replays one handler as far as its journal goes, with no way to write to Redis or to run a step."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Literal, NamedTuple
 
 from guild.admin.unfinished import without_advice
@@ -45,7 +45,7 @@ class DryRun:
         self.actor = Actor(hosting, self.key, services.settings)
         self.actor.saved = self.actor.good = state
         self.changes = self.search = self
-        self.listeners: dict[Callable[[], None], str] = {}
+        self.listeners: dict[Callable[[], None], Container[str]] = {}
         self._activity = activity.Activity(asyncio.get_running_loop())
         self._run = Run(delivery, self, services, self._activity)
         self._loaded = asyncio.Event()

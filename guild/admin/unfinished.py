@@ -158,5 +158,9 @@ def _awaited(kind: str, target: str) -> str:
         case "ask_user":
             return f"the user {target} to answer"
         case "wait_for":
-            return f"the message {target}"
+            return f"the message {target.replace('|', ' or ')}"
+        case "retry":
+            return f"the pause before its step {target}"
+        case "limit":
+            return f"its turn at the limit {target}"
     return "its sleep to end" if kind == "sleep" else f"{kind}({target})"

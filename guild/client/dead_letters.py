@@ -14,6 +14,7 @@ from guild.core.envelope import BASE_FORMAT, FORMAT, Head, read_entry
 from guild.core.errors import InvalidMessage, InvalidValue, NotFound
 from guild.core.ids import DEFAULT_KEY, AgentId, derive_id
 from guild.handling.checkpoints import write_journal
+from guild.handling.undo import UNDONE
 from guild.journal.entries import Fields
 from guild.outbound.batch import Batch
 from guild.outbound.clock import moment
@@ -91,6 +92,8 @@ async def retry(connection: Connection, letter_id: str, *, resume: bool = False)
         head["v"], head["journal"] = FORMAT, derive_id(f"{head['id']} resumed {letter_id}")
     else:
         head["revived"] = old.get("revived", 0) + 1
+    if fields.get(b"journal") == UNDONE:
+        head["undone"] = old.get("undone", 0) + 1
 
     def requeue(batch: Batch) -> int:
         with batch.if_taken(batch.keys.dead, letter_id) as guard:
@@ -110,6 +113,11 @@ async def _journal_to_resume(connection: Connection, letter_id: str, fields: dic
             f"The dead letter {letter_id} cannot be resumed, because it has no record of its checkpoints. "
             "An older release or a removed agent left it, or they were larger than "
             "settings.max_message_bytes. Retry it from the top."
+        )
+    if kept == UNDONE:
+        raise InvalidValue(
+            f"The dead letter {letter_id} cannot be resumed, because its compensations were sent. "
+            "Retry it from the top."
         )
     agent, workers = fields[b"agent"].decode(), (await connection.catalog.with_workers()).workers
     if older := [worker.id for worker in workers if agent in worker.agents and worker.format < FORMAT]:

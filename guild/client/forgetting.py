@@ -103,7 +103,7 @@ async def _forget_instance(connection: Connection, agent: AgentInfo, directory: 
 
 
 def _drop_state(agent: AgentInfo, user: str, batch: Batch) -> None:
-    remove_instance(agent.id, partition_of(user, agent.partitions), user, batch)
+    remove_instance(agent.id, partition_of(user, agent.partitions), user, batch, agent)
 
 
 def _drop_delayed(timer_id: str, conversation: str, batch: Batch) -> None:

@@ -9,7 +9,7 @@ from guild.client.connection import Connection
 from guild.core.codec import explain
 from guild.core.directory import AgentInfo, Directory, Subscription
 from guild.core.errors import InvalidValue
-from guild.handling.checkpoints import discard_journal
+from guild.handling.undo import discard_journal, send_compensations
 from guild.journal.entries import Entry as JournalEntry
 from guild.outbound.batch import Batch
 from guild.outbound.catalog import Edit
@@ -75,15 +75,22 @@ async def _dead_letter_partition(connection: Connection, agent: AgentInfo, numbe
                 error = f"The agent {agent.id!r} was removed. Add it again, and retry this dead letter."
                 batch.add_dead_letter(agent.id, key, head, body, reason="unknown_agent", error=error)
 
+    def end_handler(journal_id: str, entries: list[JournalEntry], batch: Batch) -> None:
+        with batch.if_exists(keys.journal(journal_id)):
+            send_compensations(entries, batch)
+            discard_journal(journal_id, entries, batch)
+
     async for page in logs.pages(broker, inbox, whole=True):
         await connection.writer.submit(partial(move_to_dead_letters, page))
     async for _, record in broker.scan(progress):
         if journal_id := orjson.loads(record)["journal"]:
             fields = await instances.journal(broker, journal_id)
             entries = [
-                JournalEntry.from_fields(value) for field, value in fields.items() if field[:1] == b"e"
+                JournalEntry.from_fields(value, fields.get(b"x" + field[1:]))
+                for field, value in fields.items()
+                if field[:1] == b"e"
             ]
-            await connection.writer.submit(partial(discard_journal, journal_id, entries))
+            await connection.writer.submit(partial(end_handler, journal_id, entries))
 
     def drop_progress(batch: Batch) -> None:
         batch.delete(progress)

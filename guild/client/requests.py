@@ -3,20 +3,26 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Generic, Self, TypeVar
 
 from guild.client.connection import Connection
 from guild.client.idempotency import MessageIdentity
 from guild.client.log_reader import LogReader
+from guild.core.directory import instance_key
 from guild.core.envelope import Head
 from guild.core.errors import AskTimeout, GuildError
+from guild.core.ids import AgentId
 from guild.core.messages import Expected
 from guild.core.outcomes import Chunk, Reset, unwrap
 from guild.outbound.batch import AGREED, CHUNK, RESET, Effect
 from guild.outbound.gathering import notify
+from guild.outbound.holdups import holdup
 from guild.streams.pipeline import settle
 
 T = TypeVar("T")
+
+_EXPLAIN_WITHIN = 0.1
 
 
 class Request:
@@ -29,6 +35,7 @@ class Request:
         "_awaited",
         "_connection",
         "_deadline",
+        "_explaining",
         "_identity",
         "_ids",
         "_on_progress",
@@ -57,7 +64,8 @@ class Request:
         self._identity = identity
         self._ids: list[str] = []
         self._on_progress = on_progress
-        self._awaited = to, head["type"], timeout
+        self._awaited = to, head, timeout
+        self._explaining: asyncio.Task[None] | None = None
         self._repeat: asyncio.Task[None] | None = None
         self.outcome: asyncio.Future[tuple[str, bytes]] = loop.create_future()
         connection.writer.submit(deliver, identity).add_done_callback(self._sent)
@@ -115,13 +123,21 @@ class Request:
             self.fail(error)
 
     def _time_out(self) -> None:
-        to, name, timeout = self._awaited
-        hint = (
-            "Its idempotency key was used before, perhaps by a send"
-            if self._repeat
-            else "Check that a worker hosts it"
-        )
-        self.fail(AskTimeout(f"Waited {timeout:g} s for {to} to answer {name}. {hint}."))
+        self._explaining = asyncio.create_task(self._fail_with_reason(), name="guild-late-ask")
+
+    async def _fail_with_reason(self) -> None:
+        (to, head, timeout), connection = self._awaited, self._connection
+        hint = "Check that a worker hosts it."
+        try:
+            if self._repeat:
+                hint = "Its idempotency key was used before, perhaps by a send."
+            elif isinstance(to, AgentId) and (agent := connection.catalog.directory.agents.get(to.type)):
+                address = f"{to.type}/{instance_key(agent, to.key, head.get('user'))}"
+                with suppress(GuildError, TimeoutError):
+                    async with asyncio.timeout(_EXPLAIN_WITHIN):
+                        hint = await holdup(connection.broker, address, head["id"]) or hint
+        finally:
+            self.fail(AskTimeout(f"Waited {timeout:g} s for {to} to answer {head['type']}. {hint}"))
 
 
 def agreement_listener(on_agree: Callable[[], object] | None) -> Callable[[str, bytes], None] | None:

@@ -45,6 +45,8 @@ class BaseAgent:
 
     Annotate `props` and `state` with your own models. Other attributes are a cache: they are lost
     whenever the instance is evicted or moves, and are not rolled back when a handler fails.
+
+    A class attribute `signals` lists the message classes that are kept for a later `ctx.wait_for`.
     """
 
     scope: ClassVar[Scope | None] = None

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, get_type_hints
+from typing import Any, get_args, get_origin, get_type_hints
 
 from guild.core.agent import Agent, BaseAgent, BaseAgentProps, Scope
 from guild.core.codec import codec_for
@@ -17,6 +17,7 @@ from guild.core.outcomes import Deferred, Forwarded
 from guild.core.protocols import Protocol, classes_of
 from guild.core.resources import ResourceMark
 from guild.core.users import ChatRequest
+from guild.core.workflows.state_map import StateMap
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -44,6 +45,8 @@ class Blueprint:
             if isinstance(mark := inspect.getattr_static(cls, attribute, None), ResourceMark)
         }
         """The names of the resources that it uses, by attribute."""
+        self.maps = self._maps()
+        """The key and value types of its `StateMap`s, by attribute."""
         self.handlers: list[Handler] = []
         self.scheduled: dict[str, Handler] = {}
         """The methods marked `@every`, `@cron` or `@on_guild_start`, by name."""
@@ -54,6 +57,9 @@ class Blueprint:
         """The wire names that protocols allow as answers, by the request's wire name."""
         self._read_methods()
         self._read_protocols()
+        self.signals = self._signals()
+        self.queries = self._queries()
+        """The wire names of the requests that its `@query` methods answer."""
         self.classes = unique_names(self._message_classes())
         for each in self.classes.values():
             introduce(each)
@@ -114,6 +120,41 @@ class Blueprint:
                 "state",
             ) from None
         return cls
+
+    def _maps(self) -> dict[str, tuple[Any, ...]]:
+        maps = {}
+        for owner in reversed(self.cls.__mro__):
+            for name, written in inspect.get_annotations(owner).items():
+                # Other annotations are left unresolved, since they may name what only a type checker sees.
+                hint = self._annotation(name) if "StateMap" in str(written) else None
+                if hint is StateMap or (get_origin(hint) is StateMap and name == "state"):
+                    raise self._mistake("needs a name and types, as in `items: StateMap[str, Item]`.", name)
+                if get_origin(hint) is StateMap:
+                    maps[name] = get_args(hint)
+                    codec_for(maps[name][0]), codec_for(maps[name][1])
+        return maps
+
+    def _signals(self) -> dict[str, type]:
+        """A released program may use the name `signals` for something else, which is left alone."""
+        listed = getattr(self.cls, "signals", ())
+        if is_message_class(listed):
+            raise self._mistake("must be a list, as in `signals = [Settled]`.", "signals")
+        if not isinstance(listed, list | tuple | set | frozenset):
+            return {}
+        return unique_names(sorted(filter(is_message_class, listed), key=wire_name))
+
+    def _queries(self) -> frozenset[str]:
+        for handler in self.handlers:
+            if handler.mark.query and handler.takes in (str, Any, RawMessage):
+                raise self._mistake("is a @query, which must name a message class.", handler.name)
+        queries = frozenset(wire_name(handler.takes) for handler in self.handlers if handler.mark.query)
+        for handler in self.handlers:
+            mark, named = handler.mark, is_message_class(handler.takes)
+            if mark.requests and not mark.query and named and wire_name(handler.takes) in queries:
+                raise self._mistake(
+                    "answers what a @query answers too. Give each its own class.", handler.name
+                )
+        return queries
 
     def _has_custom_state(self) -> bool:
         for hook in ("on_message", "on_start", "close", "save_state", "load_state"):
@@ -244,6 +285,7 @@ class Blueprint:
     def _message_classes(self) -> Iterable[type]:
         classes = [cls for handler in self.handlers for cls in (handler.takes, *handler.returns)]
         classes += [cls for protocol in self.protocols.values() for cls in classes_of(protocol)]
+        classes += self.signals.values()
         return (
             cls for cls in classes if is_message_class(cls) and cls not in (RawMessage, Deferred, Forwarded)
         )

@@ -6,7 +6,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, overload
 from uuid import UUID
 
 from guild.core.directory import Directory
@@ -19,13 +19,19 @@ from guild.core.requests import Request
 from guild.core.sessions import DialogueProtocol, Session
 from guild.core.settings import DAY, Settings
 from guild.core.users import SystemAlert, UserChatRequest, UserChatResponse, UserMessage
+from guild.core.workflows.limits import LimitName
+from guild.core.workflows.retry import Retry
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
 
 T = TypeVar("T")
+U = TypeVar("U")
+V = TypeVar("V")
+Args = TypeVarTuple("Args")
 
 Targets = Protocol | str | Iterable[AgentId | str]
+_Match = Callable[..., bool] | None
 
 ASK_TIMEOUT = 30.0
 QUESTION_TIMEOUT = 7 * DAY
@@ -321,17 +327,49 @@ class Context(ABC):
         """Ask several instances, or a protocol's speakers, until the quorum or the deadline. A checkpoint."""
 
     @overload
-    async def step(self, name: str, fn: Callable[..., Awaitable[T]], *args: Any) -> T: ...
+    async def step(
+        self,
+        name: str,
+        fn: Callable[[*Args], Awaitable[T]],
+        *args: *Args,
+        retry: Retry | None = None,
+        timeout: Duration | None = None,
+        limit: LimitName | None = None,
+    ) -> T: ...
 
     @overload
-    async def step(self, name: str, fn: Callable[..., T], *args: Any) -> T: ...
+    async def step(
+        self,
+        name: str,
+        fn: Callable[[*Args], T],
+        *args: *Args,
+        retry: Retry | None = None,
+        timeout: Duration | None = None,
+        limit: LimitName | None = None,
+    ) -> T: ...
 
     @abstractmethod
-    async def step(self, name: str, fn: Callable[..., Any], *args: Any) -> Any:
+    async def step(
+        self,
+        name: str,
+        fn: Callable[[*Args], Any],
+        *args: *Args,
+        retry: Retry | None = None,
+        timeout: Duration | None = None,
+        limit: LimitName | None = None,
+    ) -> Any:
         """Run `fn(*args)`, in a thread unless it is async, and record its result. A checkpoint.
 
         A step that a crash cuts off runs again. Give the service `idempotency_key(name)`.
+        `timeout` and `limit` apply to each attempt of a `retry`. A limit is a name, or a name and a key.
         """
+
+    async def compensate(self, to: AgentId | str, message: object) -> None:
+        """Have this message sent if the handler ends without success. A checkpoint.
+
+        Such messages are sent once, newest first and detached. A retry, a crash or a deploy sends none.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     async def sleep(self, duration: Duration) -> None:
@@ -341,10 +379,28 @@ class Context(ABC):
         """Wait until the guild's clock reaches an aware `datetime`, across restarts. A checkpoint."""
         raise NotImplementedError
 
+    @overload
+    async def wait_for(self, cls: type[T], *, match: _Match = None, timeout: Duration = ASK_TIMEOUT) -> T: ...
+
+    @overload
+    async def wait_for(
+        self, cls: tuple[type[T], type[U]], *, match: _Match = None, timeout: Duration = ASK_TIMEOUT
+    ) -> T | U: ...
+
+    @overload
+    async def wait_for(
+        self, cls: tuple[type[T], type[U], type[V]], *, match: _Match = None, timeout: Duration = ASK_TIMEOUT
+    ) -> T | U | V: ...
+
+    @overload
+    async def wait_for(
+        self, cls: tuple[type, ...], *, match: _Match = None, timeout: Duration = ASK_TIMEOUT
+    ) -> Any: ...
+
     @abstractmethod
     async def wait_for(
-        self, cls: type[T], *, match: Callable[..., bool] | None = None, timeout: Duration = ASK_TIMEOUT
-    ) -> T:
+        self, cls: type | tuple[type, ...], *, match: _Match = None, timeout: Duration = ASK_TIMEOUT
+    ) -> Any:
         """Take the next such one-way message from this instance's inbox, ahead of the queue. A checkpoint.
 
         `match` gets the message. Raises `AskTimeout` if none comes.

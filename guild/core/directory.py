@@ -54,6 +54,7 @@ class HandlerInfo(_Record):
     requests: bool
     description: str = ""
     json_schema: dict[str, Any] = {}
+    query: bool = False
 
 
 class ProtocolInfo(_Record):
@@ -91,6 +92,8 @@ class AgentInfo(_Record):
     """Seconds between ticks, by `@every` method."""
     crons: dict[str, tuple[str, ...]] | None = None
     """Schedules such as `UTC 0 9 * * *`, by `@cron` method. None in a record that format 1 wrote."""
+    maps: tuple[str, ...] = ()
+    """The names of the `StateMap`s that it has or once had."""
     proxy: ProxyInfo | None = None
     host: str | None = None
     """The only worker that may host it, when it has a registered instance."""
@@ -104,6 +107,8 @@ class WorkerInfo(_Record):
     agents: tuple[str, ...]
     format: int = 1
     """The newest storage format that it reads."""
+    tenure: str = ""
+    """Changes each time that the worker starts over. Its permits at a limit then lapse."""
 
 
 class Directory:

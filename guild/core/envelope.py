@@ -72,6 +72,7 @@ class Head(TypedDict):
     stream: NotRequired[Literal["asker", "user"]]  # who sees the pieces of the answer
     turn: NotRequired[str]  # the timer that pauses while `user` is being asked
     revived: NotRequired[Count]  # times it was retried as a dead letter
+    undone: NotRequired[Count]  # times it was retried after its compensations were sent
     journal: NotRequired[str]  # of a dead letter that was resumed; needs format 2
     re: NotRequired[str]  # the request that this message is the outcome of
     move: NotRequired[MoveTag]

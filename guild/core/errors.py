@@ -119,6 +119,10 @@ class HandlerTimeout(GuildError, TimeoutError):
     """A handler ran for longer than its `timeout=`."""
 
 
+class StepTimeout(GuildError, TimeoutError):
+    """A step ran for longer than its `timeout=`."""
+
+
 class ReplayMismatch(GuildError):
     """A resumed handler did something other than what its journal recorded."""
 

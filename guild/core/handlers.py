@@ -28,6 +28,7 @@ class Mark:
     period: float | None = None
     at_start: bool = False
     crons: tuple[str, ...] = ()
+    query: bool = False
 
     def __post_init__(self) -> None:
         if self.busy not in get_args(BusyPolicy):
@@ -96,6 +97,14 @@ class _HandlerDecorator:
 event = _HandlerDecorator("Handle one-way messages of the annotated type.", events=True, requests=False)
 rpc = _HandlerDecorator("Answer requests of the annotated type.", events=False, requests=True)
 message_handler = _HandlerDecorator("Handle both one-way messages and requests.", events=True, requests=True)
+
+
+def query(method: MethodT) -> MethodT:
+    """Answer requests from the committed state, even while the instance waits or runs.
+
+    The method cannot change the state, send or wait.
+    """
+    return Mark(requests=True, retries=0, query=True)(method)
 
 
 def every(period: Duration) -> Callable[[MethodT], MethodT]:

@@ -74,6 +74,8 @@ class _Limits(_Group):
     """Unfinished and delayed messages of one agent, beyond which sends from outside are refused."""
     max_sends: int = Field(10_000, ge=1)
     """Sends, waits and steps in the handling of one message."""
+    max_signals: int = Field(100, ge=1)
+    """Signals that an instance keeps for a later wait_for. One more becomes a dead letter."""
     max_hops: int = Field(1000, ge=1)
     """Length of a chain of messages that cause each other with no delay between them."""
     message_budget: int = Field(50_000, ge=1)

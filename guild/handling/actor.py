@@ -1,6 +1,7 @@
 """The user's object behind an instance, and its state."""
 
 import asyncio
+import copy
 import dataclasses
 import inspect
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from guild.core.codec import codec_for
 from guild.core.errors import DefinitionError, LimitExceeded, Refused, StateError, describe, did_you_mean
 from guild.core.ids import AgentId
 from guild.core.settings import Settings
+from guild.core.workflows.state_map import MapStore, StateMap
 from guild.journal import activity
 from guild.outbound.declarations import Hosting
 
@@ -29,6 +31,7 @@ class Actor:
         "blueprint",
         "clean",
         "good",
+        "maps",
         "saved",
         "state_ttl",
     )
@@ -46,6 +49,8 @@ class Actor:
         """The state that Redis has, or will have once the queued changes are committed, if known."""
         self.good: bytes | None = None
         """The state to go back to when a handler fails."""
+        self.maps: MapStore | None = None
+        """Its `StateMap`s, as the present run sees them."""
         self.clean = False
         """Whether `agent` exists and holds exactly that state."""
 
@@ -67,6 +72,17 @@ class Actor:
             await self._load(self.agent, state)
         return self.agent
 
+    async def view(self, state: bytes | None) -> None:
+        """Become an object for one query. It is not started, and so it need not be closed."""
+        hosting = self._hosting
+        if original := hosting.ready_made.get(self._key):
+            state = state or hosting.first_states.get(self._key)
+            self._hosting = dataclasses.replace(hosting, ready_made={self._key: copy.copy(original)})
+        agent = await self._blank()
+        if state:
+            await self._load(agent, state)
+        self.agent, self.clean = agent, True
+
     def dump(self, agent: BaseAgent) -> bytes | None:
         """The state model's JSON. For an agent with `save_state`, use `snapshot`."""
         codec = self.blueprint.state_codec
@@ -76,7 +92,7 @@ class Actor:
                     f"{type(agent).__name__} sets self.state, which would never be saved. "
                     "Annotate it in the class, as in `state: YourModel`."
                 )
-            return None
+            return b"{}" if self.blueprint.maps else None  # That lists it among the instances with state.
         state = codec.dump(agent.state, self._settings)
         if self._foreign:
             state = self._foreign if state == b"{}" else state[:-1] + b"," + self._foreign[1:]
@@ -191,6 +207,8 @@ class Actor:
         agent.__dict__.setdefault("props", hosting.props)
         for attribute, resource in hosting.resources.items():
             agent.__dict__.setdefault(attribute, resource)
+        for name, (key_type, value_type) in self.blueprint.maps.items():
+            agent.__dict__[name] = StateMap(name, key_type, value_type, lambda: self.maps)
         return agent
 
     async def _load(self, agent: BaseAgent, state: bytes) -> None:

@@ -9,7 +9,7 @@ outlast the wait: whoever writes to the journal removes it in the same commit.
 
 import asyncio
 import weakref
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
@@ -27,6 +27,7 @@ from guild.handling.failures import PoisonMessage
 from guild.handling.interfaces import InstanceAccess
 from guild.handling.mailbox import Delivery
 from guild.handling.outbox import Outbox
+from guild.handling.undo import UNDONE, discard_journal
 from guild.journal.entries import Entry, Fields
 from guild.journal.journal import Journal
 from guild.outbound.batch import Batch, Effect
@@ -54,22 +55,28 @@ class Checkpoints:
         self.step_names: set[str] = set()
         self.steps: dict[asyncio.Task[None], Callable[[], None]] = {}
         """The tasks of the steps that are running or unwinding, each with the function that stops it."""
+        self.at_limit: dict[int, tuple[str, Callable[[], None]]] = {}
+        """The steps that wait for a permit, by slot, each with its limit and the function that stops it."""
+        self.threads: list[asyncio.Future[Any]] = []
+        """The threads of stopped steps, which run on."""
+        self.early: list[Delivery] | None = None
+        """The instance's kept signals, once a `wait_for` has read them."""
         self.record: dict[str, Any] | None = None
         """What was last put in the `waiting` hash. It is empty if an earlier run may have put something."""
         self.takes: list[str] | None = None
         """While the handler waits for nothing but its calls, the types of message that they would take."""
         self.catching_up: dict[int, None] = {}
         """The waits whose time is up, but whose message may be in the inbox and not yet read."""
-        self._made_checkpoint = self._wrote_state = False
+        self._made_checkpoint = self._wrote_state = self._has_waited = False
         self._reads = 0
-        self._early: list[str] = []
+        self._heard_early: list[str] = []
         services.journals[self.id] = self
 
     async def load(self) -> None:
-        self.loading, self.record = True, {}
+        self.loading, self.record, self._has_waited = True, {}, True
         self.journal.restore(await self.services.reads.journal(self.id))
         self.loading = False
-        self.look_at(*self._early)
+        self.look_at(*self._heard_early)
 
     def close(self) -> None:
         if self.life.start_clock():
@@ -124,6 +131,8 @@ class Checkpoints:
         self._made_checkpoint, self.takes = True, None
         self._wrote_state |= state is not None
         first = self._unmark()
+        if state is not None and self.outbox.map_writes:
+            first += self.outbox.map_writes.take()
         if not journal.stored or "journal" in self.delivery.head:
             self.delivery.track().journal = self.id
             first.append(changes.save_progress(self.delivery))
@@ -169,15 +178,26 @@ class Checkpoints:
     def compare_state(self) -> None:
         """If other messages have changed the state since the last checkpoint, the handler gets it there."""
         if point := self.journal.resume_point:
-            state = self.instance.actor.good
-            self.journal.take_on_state(point.slot, None if _digest(state) == point.state_digest else state)
+            actor = self.instance.actor
+            unchanged = _digest(actor.good) == point.state_digest and not actor.blueprint.maps
+            if point.slot < 0 and not unchanged:
+                raise DefinitionError(
+                    "The handler cannot be resumed. Other messages have changed the state since, and its "
+                    "clean-up or another of its tasks committed last, so a change would count twice. "
+                    "Retry it from the top."
+                )
+            self.journal.take_on_state(point.slot, None if unchanged else actor.good)
 
     async def _take_on_states(self, slot: int) -> None:
         for due in sorted(each for each in self.journal.states if each <= slot):
             await self.instance.actor.replace_state(self.journal.use_state(due))
+            if self.outbox.map_writes:
+                self.outbox.map_writes.forget()
 
     def for_dead_letter(self, escaped: BaseException) -> bytes:
         """The journal as JSON, or nothing if that would be larger than a message may be."""
+        if self.has_compensations:
+            return UNDONE
         fields = self.journal.for_dead_letter(
             escaped, self.delivery.attempt, _digest(self.instance.actor.good)
         )
@@ -200,7 +220,8 @@ class Checkpoints:
     def stopped_short(self, error: BaseException, pause: float | None) -> ReplayMismatch | None:
         """The mismatch, if this error would end the message before its handler is back where it was."""
         replay = self.journal.replay
-        if replay.caught_up or isinstance(error, PoisonMessage):
+        refused = self.journal.resume_point and isinstance(error, DefinitionError)
+        if replay.caught_up or refused or isinstance(error, PoisonMessage):
             return None
         if pause is not None and not isinstance(error, Unhandled | StateError | HandlerTimeout):
             return None
@@ -210,8 +231,23 @@ class Checkpoints:
 
     async def finish_steps(self) -> None:
         """Let the steps of a failed handler's other branches end, so that its retry need not repeat them."""
+        for _, stop in self.at_limit.values():
+            stop()
         if self.steps:
             await asyncio.wait(self.steps)
+
+    @property
+    def has_compensations(self) -> bool:
+        return any(entry.undo for entry in self.journal.entries.values())
+
+    @property
+    def lets_steps_finish(self) -> bool:
+        """A step that is cut off may reach its service after the compensation that should undo it."""
+        return self.life.interruption in (None, "overruled") and self.has_compensations
+
+    async def outwait_threads(self) -> None:
+        if self.threads and self.life.interruption != "abandoned" and self.has_compensations:
+            await asyncio.wait(self.threads, timeout=self.services.settings.handler_timeout)
 
     async def stop_steps(self) -> None:
         self.journal.turns.close()  # Otherwise a task that is left behind could take a message meanwhile.
@@ -221,6 +257,15 @@ class Checkpoints:
 
     def prepare_retry(self, escaped: BaseException) -> list[Effect]:
         dropped, changed = self.journal.prepare_retry(escaped, self.delivery.attempt)
+        if acted := [
+            each for each in self.journal.saved_entries() if _is_clean_up(each, self.delivery.attempt)
+        ]:
+            self.services.log.warning(
+                "A retry goes past a clean-up that has acted",
+                agent=self.instance.address,
+                clean_up=list(map(str, acted[:_WAITS_LISTED])),
+                remedy="Use ctx.compensate(), which acts only once the handler has failed for good.",
+            )
         return [
             lambda batch: batch.drop(batch.keys.journal(self.id), *dropped),
             self.write(changed),
@@ -229,13 +274,15 @@ class Checkpoints:
 
     def discard(self, batch: Batch) -> None:
         discard_journal(self.id, self.journal.entries.values(), batch)
+        if self._has_waited:
+            batch.drop(batch.keys.waiting_at, self.instance.address)
 
     # What others write
 
     def look_at(self, *fields: str) -> None:
         """Read fields that somebody else is said to have written."""
         if self.loading:
-            self._early += fields
+            self._heard_early += fields
         elif fields := tuple(field for field in fields if field not in self.journal.heard):
             self._reads += 1
             self.services.reads.journal_fields(self.id, fields).add_done_callback(partial(self._hear, fields))
@@ -268,11 +315,14 @@ class Checkpoints:
     def start_waiting(self, entries: list[Entry], *, only_for_these: bool) -> None:
         if self.life.interruption or self.life.failing:
             return
+        only_for_these &= not self.steps
         record, told = self._record(entries, sleeps=only_for_these), self.journal.told
+        self._has_waited = True
 
         def mark(batch: Batch) -> None:
             with batch.if_equal(batch.keys.journal(self.id), "told", str(told)):
                 batch.put(batch.keys.waiting, self.id, orjson.dumps(record))
+                batch.put(batch.keys.waiting_at, record["agent"], self.id)
 
         self.takes = record["takes"] if only_for_these else None
         if self.catching_up:
@@ -297,14 +347,17 @@ class Checkpoints:
             "message": head["id"],
             "conversation": head["conv"],
             "since": self.journal.time_ms,
-            "waits": [
-                {"kind": e.kind, "target": e.target, "until": e.until} for e in entries[:_WAITS_LISTED]
-            ],
-            "takes": sorted({entry.target for entry in entries if entry.kind == "wait_for"}),
+            "waits": list(map(self._described, entries[:_WAITS_LISTED])),
+            "takes": sorted({name for e in entries if e.kind == "wait_for" for name in e.target.split("|")}),
             "sleeps": sleeps,
             "epoch": self.instance.epoch,
             "told": self.journal.told,
         }
+
+    def _described(self, entry: Entry) -> dict[str, Any]:
+        if entry.slot in self.at_limit:
+            return {"kind": "limit", "target": self.at_limit[entry.slot][0], "until": None}
+        return {"kind": entry.kind, "target": entry.target, "until": entry.until}
 
     def acquire_slot(self) -> bool:
         if not self.instance.request_slot():
@@ -339,15 +392,11 @@ def write_journal(journal_id: str, fields: Fields, batch: Batch) -> None:
     batch.put(batch.keys.journal(journal_id), *chain.from_iterable(fields.items()))
 
 
-def discard_journal(journal_id: str, entries: Iterable[Entry], batch: Batch) -> None:
-    """Remove a journal, with the questions and deadlines that it still has open."""
-    for entry in entries:
-        if entry.question:
-            batch.close_question(entry.question)
-        elif entry.timer:
-            batch.remove_timer(entry.timer)
-    batch.delete(batch.keys.journal(journal_id))
-    batch.drop(batch.keys.waiting, journal_id)
+def _is_clean_up(entry: Entry, attempt: int) -> bool:
+    """Whether this attempt did it on its error's way out."""
+    return (
+        entry.failed_in == attempt and bool(entry.site) and entry.kind in ("step", "ask", "send", "publish")
+    )
 
 
 def _digest(state: bytes | None) -> str:

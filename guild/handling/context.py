@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
-from guild.core.context import ASK_TIMEOUT, QUESTION_TIMEOUT, Context, Targets
+from guild.core.context import ASK_TIMEOUT, QUESTION_TIMEOUT, Args, Context, Targets
 from guild.core.dialogues import BoundDialogue, DialogueProtocol
 from guild.core.directory import Directory
 from guild.core.durations import Duration
@@ -18,6 +18,8 @@ from guild.core.protocols import Protocol
 from guild.core.sessions import Session
 from guild.core.settings import Settings
 from guild.core.users import SystemAlert, UserChatRequest, UserChatResponse, UserMessage
+from guild.core.workflows.limits import LimitName
+from guild.core.workflows.retry import Retry
 from guild.handling.calls import asking, dialogues, questions, receiving, screens, sending, steps
 from guild.handling.checkpoints import Checkpoints
 from guild.handling.interfaces import InstanceAccess
@@ -27,8 +29,6 @@ from guild.outbound.clock import moment
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
-
-T = TypeVar("T")
 
 
 class HandlerContext(Context):
@@ -102,6 +102,8 @@ class HandlerContext(Context):
 
     def _stable_uuid(self, purpose: str) -> UUID:
         seed = f"{self._outbox.services.guild_id}\n{self._instance.address}\n{self._head['id']}\n{purpose}"
+        if undone := self._head.get("undone"):  # A service must not take the new charge for the refunded one.
+            seed += f"\n{undone}"
         return UUID((derive_id(seed) + derive_id(f"{seed}\n"))[:32], version=4)
 
     def patched(self, name: str) -> bool:
@@ -229,8 +231,20 @@ class HandlerContext(Context):
     ) -> Gathered[Any]:
         return await asking.gather(self._checkpoints(), targets_or_protocol, message, expect, timeout, quorum)
 
-    async def step(self, name: str, fn: Callable[..., Any], *args: Any) -> Any:
-        return await steps.step(self._checkpoints(), name, fn, args)
+    async def step(
+        self,
+        name: str,
+        fn: Callable[[*Args], Any],
+        *args: *Args,
+        retry: Retry | None = None,
+        timeout: Duration | None = None,
+        limit: LimitName | None = None,
+    ) -> Any:
+        steps.refuse_in_clean_up(self._outbox, name)
+        return await steps.step(self._checkpoints(), name, fn, args, retry, timeout, limit)
+
+    async def compensate(self, to: AgentId | str, message: object) -> None:
+        await asking.compensate(self._checkpoints(), to, message)
 
     async def sleep(self, duration: Duration) -> None:
         await asking.sleep(self._checkpoints(), duration)
@@ -239,8 +253,12 @@ class HandlerContext(Context):
         await asking.sleep_until(self._checkpoints(), when)
 
     async def wait_for(
-        self, cls: type[T], *, match: Callable[..., bool] | None = None, timeout: Duration = ASK_TIMEOUT
-    ) -> T:
+        self,
+        cls: type | tuple[type, ...],
+        *,
+        match: Callable[..., bool] | None = None,
+        timeout: Duration = ASK_TIMEOUT,
+    ) -> Any:
         return await receiving.wait_for(self._checkpoints(), self, cls, match, timeout)
 
     # Dialogues

@@ -17,6 +17,7 @@ from guild.outbound.backlogs import Backlogs
 from guild.outbound.batch import Effect
 from guild.outbound.catalog import Catalog
 from guild.outbound.clock import Clock
+from guild.outbound.limiter import Limiter
 from guild.spec.routes import Router
 from guild.streams.commands.worker_reads import WorkerReads
 
@@ -34,7 +35,7 @@ class JournalListener(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Services:
-    """What all the runs of a worker share. None of it writes to Redis."""
+    """What all the runs of a worker share. None of it writes to Redis, except for permits at a limit."""
 
     guild_id: str
     worker_id: str
@@ -57,6 +58,7 @@ class Services:
     is_worker_failure: Callable[[BaseException], bool]
     """Whether an error in a handler only means that the worker is starting over."""
     backlogs: Backlogs | None = None
+    limiter: Limiter | None = None
 
 
 class ChangeQueue(Protocol):
@@ -86,8 +88,8 @@ class ChangeQueue(Protocol):
 class MessageSearch(Protocol):
     """Looks among the messages that are queued behind the one in hand."""
 
-    listeners: dict[Callable[[], None], str]
-    """Each of these is called when a message of its type arrives."""
+    listeners: dict[Callable[[], None], Container[str]]
+    """Each of these is called when a message of one of its types arrives."""
 
     async def find(
         self, name: str, wanted: Callable[[Delivery], bool], after: bytes

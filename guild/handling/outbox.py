@@ -13,6 +13,7 @@ from guild.core.outcomes import Deferred
 from guild.core.settings import MIB
 from guild.handling.interfaces import Services
 from guild.handling.lifecycle import Lifecycle
+from guild.handling.map_writes import MapWrites
 from guild.journal.entries import Entry, Turn
 from guild.journal.error_trail import ErrorTrail, call_site
 from guild.journal.journal import Journal
@@ -39,8 +40,8 @@ class Send(NamedTuple):
 class Outbox:
     __slots__ = (
         "_queued_bytes", "_sends", "address", "deletes",
-        "effects", "errors", "handed_on", "head", "journal", "life",
-        "next_slot", "own_work", "pieces", "services", "settings", "slept",
+        "effects", "errors", "handed_on", "head", "journal", "life", "map_writes",
+        "next_slot", "own_work", "pieces", "read_only", "services", "settings", "slept",
     )  # fmt: skip
 
     def __init__(self, head: Head, address: str, services: Services, life: Lifecycle) -> None:
@@ -58,6 +59,9 @@ class Outbox:
         """Whether somebody else is to answer the request."""
         self.deletes = False
         """Whether the instance's state goes with the handler's last commit."""
+        self.map_writes: MapWrites | None = None
+        self.read_only = False
+        """Whether the handler is a query."""
         self.slept: str | None = None
         """The timer of the last sleep, from which the conversation's limits count afresh."""
         self.pieces = 0
@@ -130,6 +134,8 @@ class Outbox:
             raise DefinitionError(
                 f"The step {step!r} sends or waits, which a replay would skip. Do that after the step."
             )
+        if self.read_only:
+            raise query_acts("changes, sends or waits")
         activity = self.life.activity
         return activity is not None and asyncio.current_task(activity.loop) is activity.root
 
@@ -164,9 +170,16 @@ class Outbox:
         return target if key is target.key else AgentId(target.type, key)
 
 
-def check_cycle(chain: list[str], target: AgentId) -> None:
-    """Raise if the target is among the instances that wait for this request."""
+def query_acts(what: str) -> DefinitionError:
+    return DefinitionError(f"A @query only reads, and this one {what}. Make it an @rpc.")
+
+
+def check_cycle(outbox: Outbox, chain: list[str], target: AgentId, name: str) -> None:
+    """Raise if the target is among the instances that wait for this request, and so cannot answer."""
     if str(target) in chain:
+        handlers = outbox.services.catalog.directory[target.type].handlers
+        if any(handler.query and handler.type == name for handler in handlers):
+            return
         cycle = " -> ".join([*chain[chain.index(str(target)) :], str(target)])
         raise Deadlock(
             f"This request would wait for itself: {cycle}. An instance that waits handles nothing "

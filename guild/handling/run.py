@@ -10,11 +10,13 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
+from guild.core.agent import BaseAgent
 from guild.core.blueprint import Handler
 from guild.core.errors import HandlerTimeout
 from guild.core.messages import DATA
 from guild.core.outcomes import CANCELLED, Failure
-from guild.handling import expiry, failures
+from guild.handling import expiry, failures, signals
+from guild.handling.calls.maps import RunMaps
 from guild.handling.calls.screens import reset_pieces
 from guild.handling.checkpoints import Checkpoints
 from guild.handling.context import HandlerContext
@@ -22,9 +24,10 @@ from guild.handling.dispatch import Unhandled, choose, encode_answer, newer_code
 from guild.handling.interfaces import InstanceAccess, Services
 from guild.handling.lifecycle import Lifecycle
 from guild.handling.mailbox import Delivery
-from guild.handling.outbox import Outbox
+from guild.handling.outbox import Outbox, query_acts
 from guild.handling.policies import retry_pause
 from guild.handling.results import FORGOTTEN, Abandoned, Finished, NeedsNewerCode, Parked, Result, Retry
+from guild.handling.undo import send_compensations
 from guild.journal.activity import Activity
 from guild.outbound.batch import Effect
 
@@ -59,7 +62,7 @@ class Run:
         try:
             origin = await self._resume(before_handler) if delivery.progress or before_handler else None
             if delivery.overruled_with:
-                return self._with_clean_up(self._overruled(delivery.overruled_with))
+                return self._undone(self._overruled(delivery.overruled_with))
             if "control" in head and (controlled := await self._control()):
                 return controlled
             handler, arguments = choose(actor.blueprint, head, delivery.body, ctx)
@@ -67,11 +70,17 @@ class Run:
             life.deadline = monotonic() + (handler.mark.timeout or outbox.settings.handler_timeout)
             agent = actor.agent if actor.clean and actor.agent and not origin else await actor.prepare(origin)
             actor.clean = False
+            if actor.blueprint.maps:
+                actor.maps = RunMaps(self.instance, outbox, self._open_checkpoints)
             if "move" in head:
                 await ctx._enter_dialogue()
+            if origin is not None and self.checkpoints:
+                self.checkpoints.compare_state()
             call = handler.function(agent, *arguments, ctx)
             if origin is not None:
                 call = self._replay(call)
+            elif handler.mark.query:
+                call = self._only_read(agent, call)
             answer = await (watch(self, call) if watch else call)
             if self.checkpoints and self.checkpoints.steps:
                 await self.checkpoints.stop_steps()
@@ -84,15 +93,19 @@ class Run:
             if outbox.deletes:
                 await self._close_agent()
                 state = FORGOTTEN
+            elif outbox.map_writes:
+                outbox.effects += outbox.map_writes.take()
         except BaseException as error:
             return await self._after_error(error, ctx)
         finally:
-            life.over = True
+            life.over, actor.maps = True, None
             if self.checkpoints:
                 self.checkpoints.close()
         actor.clean = True
         result = Finished("ok", outbox.effects, state)
-        return self._with_clean_up(result) if self.checkpoints else result
+        if self.checkpoints and self.checkpoints.journal.stored:
+            result.effects.append(self.checkpoints.discard)
+        return result
 
     def handler_if_valid(self) -> Handler | None:
         """The handler that would take this message now, if any would."""
@@ -139,9 +152,15 @@ class Run:
     async def _replay(self, call: Awaitable[Any]) -> Any:
         """Await a handler that has a journal, which must not end before it has got as far as that."""
         assert self.checkpoints
-        self.checkpoints.compare_state()
         answer = await call
         self.checkpoints.check_complete()
+        return answer
+
+    async def _only_read(self, agent: BaseAgent, call: Awaitable[Any]) -> Any:
+        self.outbox.read_only, before = True, await self.instance.actor.snapshot(agent)
+        answer = await call
+        if await self.instance.actor.snapshot(agent) != before:
+            raise query_acts("changes the state")
         return answer
 
     async def _control(self) -> Finished | None:
@@ -173,6 +192,8 @@ class Run:
     def _open_checkpoints(self) -> Checkpoints:
         self.life.check_alive()
         if self.checkpoints is None:
+            if self.outbox.read_only:
+                raise query_acts("waits")
             self.checkpoints = Checkpoints(self.delivery, self.instance, self.outbox)
         return self.checkpoints
 
@@ -187,11 +208,16 @@ class Run:
         pause = retry_pause(error, attempt, retries, "reply" in self.head, services.settings)
         life.failing = True
         try:
-            if isinstance(error, Unhandled) and not life.interruption and await self._newer_code_handles():
-                return NeedsNewerCode()
-            if self.checkpoints:
+            if isinstance(error, Unhandled) and not life.interruption:
+                if signals.is_signal(error, delivery, self.instance) and not self.checkpoints:
+                    return await signals.keep(delivery, self.instance, services)
+                if await self._newer_code_handles():
+                    return NeedsNewerCode()
+            if checkpoints := self.checkpoints:
                 will_retry = isinstance(error, Exception) and pause is not None and not life.interruption
-                await (self.checkpoints.finish_steps() if will_retry else self.checkpoints.stop_steps())
+                finish = will_retry or checkpoints.lets_steps_finish
+                await (checkpoints.finish_steps() if finish else checkpoints.stop_steps())
+                await checkpoints.outwait_threads()
         except asyncio.CancelledError as cancelled:
             error = cancelled
         if life.interruption == "abandoned" or services.is_worker_failure(error):
@@ -199,7 +225,7 @@ class Run:
         if failure := delivery.overruled_with:
             # If its journal is yet to be loaded, the next run does that, to clean up after it.
             unloaded = delivery.progress and (self.checkpoints is None or self.checkpoints.loading)
-            return Abandoned() if unloaded else self._with_clean_up(self._overruled(failure))
+            return Abandoned() if unloaded else self._undone(self._overruled(failure))
         if life.interruption == "timeout" and handler:
             limit = handler.mark.timeout or services.settings.handler_timeout
             error = HandlerTimeout(
@@ -218,7 +244,7 @@ class Run:
         )
         result = failures.after_error(error, pause, delivery, self.instance.address, ctx.logger, kept)
         if not isinstance(result, Retry):
-            return self._with_clean_up(result)
+            return self._undone(result)
         result.effects += reset_pieces(self.outbox)
         if checkpoints:
             result.effects += checkpoints.prepare_retry(error)
@@ -246,7 +272,11 @@ class Run:
         head, address = self.head, self.instance.address
         return lambda batch: batch.answer(head["reply"], name, body, head, address)
 
-    def _with_clean_up(self, result: Finished) -> Finished:
-        if self.checkpoints and self.checkpoints.journal.stored:
-            result.effects.append(self.checkpoints.discard)
+    def _undone(self, result: Finished) -> Finished:
+        """The end of a message whose handler has not succeeded."""
+        if (checkpoints := self.checkpoints) and checkpoints.journal.stored:
+            result.effects += [
+                partial(send_compensations, checkpoints.journal.saved_entries()),
+                checkpoints.discard,
+            ]
         return result

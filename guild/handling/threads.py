@@ -3,7 +3,6 @@
 `ThreadPoolExecutor` will not do: a stuck call stops the process's exit, and its idle threads never end.
 """
 
-import asyncio
 import contextvars
 import os
 import threading
@@ -95,11 +94,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.reset)
 
 
-def run_in_thread(fn: Callable[..., Any], args: tuple[Any, ...]) -> asyncio.Future[Any]:
+def start_in_thread(fn: Callable[..., Any], args: tuple[Any, ...]) -> Future[Any]:
     """Call a function in a daemon thread, with a copy of the caller's context variables."""
     call = _Call(fn, args, contextvars.copy_context(), Future())
     _pool.submit(call)
-    return asyncio.wrap_future(call.future)
+    return call.future
 
 
 def allow_threads(guild_id: str, agent_id: str, concurrency: int) -> None:

@@ -6,11 +6,13 @@ are, and notes the call if it is made in a handler's context. When no handler ma
 """
 
 import asyncio
+import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
+from zlib import crc32
 
 _Task = asyncio.Task[Any]
 
@@ -19,6 +21,7 @@ current: ContextVar["Activity | None"] = ContextVar("guild_activity", default=No
 
 _watchers: dict[asyncio.AbstractEventLoop, "LoopWatcher"] = {}
 
+_AS_COMPLETED = {"as_completed": "fs", "_AsCompletedIterator.__init__": "aws"}
 _WATCHED = ("call_soon", "call_later", "call_at")
 
 # Functions in which a task waits for tasks that it has started, and for nothing else.
@@ -78,6 +81,8 @@ class Activity:
 
     __slots__ = (
         "_errors",
+        "_failures",
+        "_places",
         "_prune_at",
         "_started",
         "_timers",
@@ -112,6 +117,8 @@ class Activity:
         """The names of the tasks that have ended. Only a replay keeps them."""
         self._started: dict[_Task | None, dict[str, int]] = {}
         self._errors: dict[_Task | None, BaseException] = {}
+        self._failures: tuple[BaseException, ...] = ()
+        self._places: tuple[object, dict[int, int]] | None = None
         self._timers: list[asyncio.Handle] = []
         self.watch()
 
@@ -158,15 +165,27 @@ class Activity:
         if (name := self.branches.get(task)) is None:
             parent = asyncio.current_task(self.loop)
             parent = parent if parent in self.branches else None
-            counts, function = self._started.setdefault(parent, {}), getattr(task.get_coro(), "__name__", "")
+            counts, coroutine = self._started.setdefault(parent, {}), task.get_coro()
+            function = getattr(coroutine, "__name__", "").replace(".", "_") + self._place_of(coroutine)
             counts[function] = counts.get(function, 0) + 1
-            name = f"{function.replace('.', '_')}#{counts[function]}"
+            name = f"{function}#{counts[function]}"
             name = self.branches[task] = f"{self.branches[parent]}.{name}" if parent else name
             self.used = True
             if error := self.error_in_hand():
                 self._errors[task] = error
             task.add_done_callback(self._forget)
         return name
+
+    def _place_of(self, coroutine: Any) -> str:
+        """`as_completed` starts its coroutines in the order of a set, so a count cannot tell them apart."""
+        if (given := _given_to_as_completed()) is None:
+            return ""
+        if not isinstance(given, list | tuple | dict):  # A generator is used up, and a set has no order.
+            frame = getattr(coroutine, "cr_frame", None)
+            return f"@{crc32(repr(_plain(frame.f_locals.values() if frame else ())).encode()):x}"
+        if self._places is None or self._places[0] is not given or id(coroutine) not in self._places[1]:
+            self._places = given, {id(each): place for place, each in enumerate(given)}
+        return f"@{self._places[1].pop(id(coroutine), '')}"
 
     def is_running(self, name: str) -> bool:
         return name in self.branches.values()
@@ -180,12 +199,22 @@ class Activity:
         return name in self.ended
 
     def error_in_hand(self) -> BaseException | None:
-        """The error that the present task handles, or else the one that was being handled when it started."""
-        return sys.exception() or (
-            self._errors.get(asyncio.current_task(self.loop)) if self._errors else None
-        )
+        """The error that the present task handles, or that was being handled when it started.
+
+        Failing that, it is the one that the handler's own task handles while it waits for this one.
+        """
+        if (error := sys.exception()) or not self.branches:
+            return error
+        task = asyncio.current_task(self.loop)
+        return self._errors.get(task) or (None if task is self.root else _handled_by(self.root))
+
+    def behind_a_cancel(self) -> list[BaseException]:
+        """The errors for which a `TaskGroup` may have cancelled the present task."""
+        return [*self._failures, *filter(None, [_handled_by(self.root)])]
 
     def _forget(self, task: _Task) -> None:
+        if error := getattr(task, "_exception", None):  # `exception()` would count as having handled it.
+            self._failures = (*self._failures[-7:], error)
         self._errors.pop(task, None)
         name = self.branches.pop(task)
         if self.ended is not None:
@@ -225,6 +254,35 @@ class Activity:
 
 def _function(frame: FrameType) -> tuple[str, str]:
     return frame.f_globals.get("__name__", ""), frame.f_code.co_name
+
+
+def _given_to_as_completed() -> object:
+    """The argument of the `asyncio.as_completed` that is starting a task now, if one is."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and _function(frame)[0].startswith(("asyncio.", __name__)):
+        if frame.f_code.co_qualname in _AS_COMPLETED:
+            return frame.f_locals.get(_AS_COMPLETED[frame.f_code.co_qualname])
+        frame = frame.f_back
+    return None
+
+
+def _plain(values: Iterable[Any]) -> list[Any]:
+    """The texts and numbers among these values, and among the defaults of those that are functions."""
+    flat = [
+        each for v in values for each in ((v.__defaults__ or ()) if isinstance(v, FunctionType) else (v,))
+    ]
+    return [each for each in flat if isinstance(each, str | int | float)]
+
+
+def _handled_by(task: _Task) -> BaseException | None:
+    """A suspended coroutine has no attribute for the error that it handles, but refers to it last."""
+    error = None
+    awaited: Any = task.get_coro()
+    while getattr(awaited, "cr_frame", None):
+        if isinstance(last := gc.get_referents(awaited)[-1], BaseException):
+            error = last
+        awaited = getattr(awaited, "cr_await", None)
+    return error
 
 
 def _frames(task: _Task) -> Iterator[FrameType]:

@@ -7,6 +7,7 @@ A journal is a hash. Apart from `origin`, `time`, `next` and `told`, a field is 
     a<slot>  the responder agreed
     s<slot>  when the handler got the outcome, and g<slot> when it got the agreement: a `Turn`
     w<slot>  a question of this `ask_anyone` has been answered
+    w<slot>  somebody has answered this `ask_anyone`
     p0       the answers of `ctx.patched`
     r<slot>  a state that a resumed handler takes on at this call; z0 is its `ResumePoint`
 
@@ -14,11 +15,11 @@ A worker of format 1 passes over the letters that it does not know, so it can go
 """
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypedDict
 
 import orjson
 
-from guild.core.envelope import StoredQuestion
+from guild.core.envelope import Head, StoredQuestion
 
 Fields = dict[str, str | bytes]
 
@@ -26,7 +27,14 @@ _FORMAT_1 = (
     "slot", "kind", "target", "digest", "root", "lenient", "optional", "failed_in", "timer", "until",
     "question",
 )  # fmt: skip
-_FORMAT_2 = ("branch", "site", "bound", "closed")
+_FORMAT_2 = ("branch", "site", "bound", "closed", "undo")
+
+
+class Undo(TypedDict):
+    agent: str
+    key: str
+    head: Head
+    body: str
 
 
 @dataclass(eq=False, slots=True)
@@ -54,8 +62,10 @@ class Entry:
     """Where in the code it was made, if that was after an error."""
     bound: str = ""
     """A digest of the arguments that were bound to a step's function."""
-    closed: bool = False
-    """It was still open when its message became a dead letter, which ended its timer and its question."""
+    closed: bool | None = None
+    """True if a dead letter has ended its timer and its question. False once it has been made again."""
+    undo: Undo | None = None
+    """The message of a `compensate`."""
     unknown: dict[str, Any] | None = field(default=None, repr=False)
     """What a later release has added. It is written back as it was."""
 
@@ -75,9 +85,10 @@ class Entry:
 
     def to_fields(self) -> Fields:
         fields: Fields = {f"e{self.slot}": _json({name: getattr(self, name) for name in _FORMAT_1})}
-        if self.branch or self.site or self.bound or self.closed or self.unknown:
-            more = {name: value for name in _FORMAT_2 if (value := getattr(self, name))}
-            fields[f"x{self.slot}"] = _json(more | (self.unknown or {}))
+        if more := {name: value for name in _FORMAT_2 if (value := getattr(self, name)) not in ("", None)} | (
+            self.unknown or {}
+        ):
+            fields[f"x{self.slot}"] = _json(more)
         return fields
 
 
@@ -121,6 +132,7 @@ class ResumePoint(NamedTuple):
     """The last checkpoint of a handler whose message became a dead letter."""
 
     slot: int
+    """It is -1 if the state was last committed at a moment that a resumed handler cannot find again."""
     state_digest: str
 
 

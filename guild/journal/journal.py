@@ -137,7 +137,9 @@ class Journal:
             raise asyncio.CancelledError from None  # An `except` must not take the handler elsewhere.
         if error := self._activity.error_in_hand():
             slot = found.slot if found and not found.optional else self.next_slot
-            self.errors.handled_at(error, Turn(self._place + 1, slot))
+            behind = self._activity.behind_a_cancel() if isinstance(error, asyncio.CancelledError) else []
+            for each in (*behind, error):
+                self.errors.handled_at(each, Turn(self._place + 1, slot))
         if self.errors and not found:
             call.site = call.site or call_site()
         return found
@@ -312,15 +314,13 @@ class Journal:
     def _mark_optional(self, failure: Failure, attempt: int) -> list[Entry]:
         since = failure.turn.next_slot if failure.turn else self.next_slot
         later = [
-            entry
-            for entry in self._saved_entries()
-            if entry.slot >= since and entry.slot not in failure.slots
+            entry for entry in self.saved_entries() if entry.slot >= since and entry.slot not in failure.slots
         ]
         for entry in later:
             entry.optional, entry.failed_in = True, entry.failed_in or attempt
         return later
 
-    def _saved_entries(self) -> list[Entry]:
+    def saved_entries(self) -> list[Entry]:
         return [entry for slot, entry in self.entries.items() if self._is_saved(slot)]
 
     def _is_saved(self, slot: int) -> bool:
@@ -332,11 +332,14 @@ class Journal:
         The failed calls are left out. Those that are still open are marked, since their timers end now.
         """
         failure = self.errors.trace(escaped)
+        # An ask that is made again gets its agreement anew, so what followed the old one may not come.
+        agreed = [t for f, t in self._recorded.items() if f[0] == "g" and int(f[1:]) not in self.outcomes]
+        failure = failure._replace(turn=min(filter(None, (failure.turn, *agreed)), default=None))
         self._mark_optional(failure, attempt)
         failed_at = failure.turn.place if failure.turn else self._last_place + 1
         fields = self._other_fields | {f"r{slot}": state for slot, state in self.states.items()}
         kept: set[int] = set()
-        for entry in (saved := self._saved_entries()):
+        for entry in self.saved_entries():
             outcome = self.outcomes.get(entry.slot)
             if entry.slot in failure.slots:
                 continue
@@ -350,8 +353,7 @@ class Journal:
         for field, turn in self._recorded.items():
             if turn.place < failed_at and int(field[1:]) in kept:
                 fields[field] = turn.to_field()
-        last = max((entry.slot for entry in saved if not entry.lenient), default=self.next_slot)
-        point = self.resume_point or ResumePoint(last, state_digest)
+        point = self.resume_point or ResumePoint(self._slot_of_last_state(failure), state_digest)
         return fields | {
             "origin": self.origin or b"",
             "time": str(self._started_ms),
@@ -360,3 +362,14 @@ class Journal:
             "p0": orjson.dumps(self._patches),
             "z0": orjson.dumps(tuple(point)),
         }
+
+    def _slot_of_last_state(self, failure: Failure) -> int:
+        """The call that last committed the state, or -1 if a resumed handler would pass it out of order."""
+        calls = [entry for entry in self.saved_entries() if not entry.lenient]
+        if not calls:
+            return self.next_slot
+        last = max(calls, key=lambda entry: entry.slot)
+        # A `wait_for` commits the state again when it takes its message.
+        takes = [self._recorded.get(f"s{e.slot}") for e in calls if e.kind == "wait_for" and e is not last]
+        taken_later = any(turn and turn.next_slot > last.slot for turn in takes)
+        return -1 if taken_later or (last.optional and failure.slots) else last.slot

@@ -67,6 +67,10 @@ class Replay:
         """Whether an earlier run got further than this one is now."""
         return not self.done or any(send.slot not in self._claimed for send in self._root_sends)
 
+    def expects(self, kind: str, target: str) -> bool:
+        """Whether an earlier run made such a call, which this one has yet to make."""
+        return (kind, target) in self._unclaimed
+
     def is_awaited(self, slot: int) -> bool:
         """Whether this run has made the call, needs its result, and has not cancelled it."""
         return self._claimed.get(slot, False)

@@ -51,9 +51,9 @@ class Batch(Effects):
         self._topics: dict[str, str] = {}
         self._clients: dict[str, str] = {}
 
-    def deliver(self, agent: str, key: str, head: Head | bytes, body: bytes) -> None:
+    def deliver(self, agent: str, key: str, head: Head | bytes, body: bytes, *, strict: bool = True) -> None:
         written = head if isinstance(head, bytes) else plain_json(head)
-        info = self.directory[agent] if self._strict else self.directory.agents.get(agent)
+        info = self.directory[agent] if self._strict and strict else self.directory.agents.get(agent)
         if info is None:
             error = f"The agent {agent!r} was removed. Add it again, and retry this dead letter."
             return self.add_dead_letter(agent, key, written, body, reason="unknown_agent", error=error)
@@ -134,23 +134,26 @@ class Batch(Effects):
             self.deliver(agent, key, _outcome_head(reply, name, cause, sender), body)
 
     def answer_later(
-        self, reply: Reply, name: str, body: bytes, cause: Head, delay_ms: int, at_ms: int | None = None
+        self,
+        reply: Reply,
+        name: str,
+        body: bytes,
+        cause: Head,
+        delay_ms: int,
+        at_ms: int | None = None,
+        **more: str,
     ) -> None:
         """Set the outcome that a timed request gets unless another comes first."""
-        self.schedule(
-            reply["id"],
-            delay_ms,
-            "outcome",
-            at_ms=at_ms,
-            reply=reply,
-            type=name,
-            body=body.decode(),
-            cause=cause,
-        )
+        outcome = {"reply": reply, "type": name, "body": body.decode(), "cause": cause}
+        self.schedule(reply["id"], delay_ms, "outcome", at_ms=at_ms, **outcome, **more)
 
-    def time_out_later(self, reply: Reply, awaited: str, cause: Head, delay_ms: int) -> None:
+    def time_out_later(
+        self, reply: Reply, awaited: str, cause: Head, delay_ms: int, responder: str | None = None
+    ) -> None:
+        """If the timer finds the `responder` waiting, the timeout says what for."""
         body = failure_body("timeout", f"Waited {delay_ms / 1000:g} s for {awaited}.")
-        self.answer_later(reply, FAILURE, body, cause, delay_ms)
+        more = {"responder": responder} if responder else {}
+        self.answer_later(reply, FAILURE, body, cause, delay_ms, None, **more)
 
     def agree(self, reply: Reply) -> None:
         if "client" in reply:

@@ -99,7 +99,11 @@ def describe(hosting: Hosting, guild: GuildSpec, worker_id: str | None = None) -
         user_facing=spec.user_facing,
         revision=guild.revision,
         topics=spec.topics,
-        handlers=tuple(map(_describe_handler, blueprint.handlers)),
+        handlers=(
+            *map(_describe_handler, blueprint.handlers),
+            *map(_describe_signal, blueprint.signals.values()),
+        ),
+        maps=tuple(blueprint.maps),
         protocols=tuple(_describe_protocol(protocol, blueprint) for protocol in blueprint.protocols.values()),
         periods={name: h.mark.period for name, h in blueprint.scheduled.items() if h.mark.period},
         crons={name: h.mark.crons for name, h in blueprint.scheduled.items() if h.mark.crons},
@@ -110,18 +114,27 @@ def describe(hosting: Hosting, guild: GuildSpec, worker_id: str | None = None) -
 
 def _describe_handler(handler: Handler) -> HandlerInfo:
     takes_any = handler.takes in (Any, RawMessage)
-    schema: dict[str, Any] = {}
-    if not takes_any:
-        with suppress(PydanticUserError):
-            schema = codec_for(handler.takes).schema
     return HandlerInfo(
         name=handler.name,
         type="*" if takes_any else wire_name(handler.takes),
         events=handler.mark.events,
         requests=handler.mark.requests,
         description=inspect.cleandoc(handler.function.__doc__ or ""),
-        json_schema=schema,
+        json_schema={} if takes_any else _schema(handler.takes),
+        query=handler.mark.query,
     )
+
+
+def _describe_signal(cls: type) -> HandlerInfo:
+    return HandlerInfo(
+        name="signals", type=wire_name(cls), events=True, requests=False, json_schema=_schema(cls)
+    )
+
+
+def _schema(cls: type) -> dict[str, Any]:
+    with suppress(PydanticUserError):
+        return codec_for(cls).schema
+    return {}
 
 
 def _describe_protocol(protocol: Protocol, blueprint: Blueprint) -> ProtocolInfo:
@@ -153,7 +166,12 @@ def declaration(
             stored = old or about.retired.pop(new.id, None)
             if stored and stored.partitions != new.partitions:
                 edit.must_be_empty |= _partition_change(stored, new, keys)
-            edit.agents[new.id] = _merged(new, old) if old else new
+            agent = _merged(new, old) if old else new
+            if (
+                stored and stored.maps
+            ):  # Removing an instance must still find a map that the code has dropped.
+                agent = agent.model_copy(update={"maps": tuple(dict.fromkeys((*stored.maps, *new.maps)))})
+            edit.agents[new.id] = agent
 
     return declare
 

@@ -136,6 +136,11 @@ class GuildBuilder(_Builder):
         resource = {"factory": factory, "properties": properties or {}}
         return self._set(resources={**self._fields.get("resources", {}), name: resource})
 
+    def add_limit(self, name: str, *, rate: str | None = None, concurrency: int | None = None) -> Self:
+        """Add a limit for `ctx.step(limit=name)`, or replace the one of this name. A rate is like `50/1m`."""
+        limit = {"rate": rate, "concurrency": concurrency}
+        return self._set(limits={**self._fields.get("limits", {}), name: limit})
+
     def add_agent_spec(self, agent: AgentSpec | Mapping[str, Any]) -> Self:
         return self._add("agents", agent)
 

@@ -28,6 +28,7 @@ from guild.core.errors import InvalidValue, did_you_mean
 from guild.core.ids import AgentId, TopicId, check_name, shortest_form
 from guild.core.messages import is_message_class, wire_name
 from guild.core.settings import Settings
+from guild.core.workflows.limits import Limit
 
 
 def dotted_name(cls: type) -> str:
@@ -224,6 +225,8 @@ class GuildSpec(_Spec):
     """A file of environment variables, relative to this file. The real environment wins."""
     resources: dict[Annotated[str, _name("resource name")], ResourceSpec] = Field(default_factory=dict)
     """What a worker opens once for its agents, by name."""
+    limits: dict[Annotated[str, _name("limit name")], Limit] = Field(default_factory=dict)
+    """Bounds that the steps of all workers share, by name."""
     settings: Settings = Field(default_factory=lambda: Settings.model_validate({}))
     """Limits and timings."""
     agents: tuple[AgentSpec, ...] = ()

@@ -36,6 +36,8 @@ class Keys:
         """
         self.waiting = prefix + "waiting"
         """Hash of journal id to what its handler waits for, while it does."""
+        self.waiting_at = prefix + "waiting-at"
+        """Hash of instance address to journal id, from its handler's first wait until that handler ends."""
         self.cancelled = prefix + "cancelled"
         """Sorted set of conversation ids by the expiry of their cancel (`cancel_ttl`)."""
         self.dead = prefix + "dead"
@@ -61,6 +63,22 @@ class Keys:
     def state(self, agent: str, partition: int) -> str:
         """Hash of instance key to state, for ever."""
         return f"{self.prefix}state:{agent}:{partition}"
+
+    def state_map(self, agent: str, key: str, name: str) -> str:
+        """Hash with one `StateMap` of an instance, for as long as the instance."""
+        return f"{self.prefix}map:{agent}:{name}:{_digest(key)}"
+
+    def early(self, agent: str, key: str) -> str:
+        """Hash of inbox entry id to a message that came before its `wait_for`, until one takes it."""
+        return f"{self.prefix}early:{agent}:{_digest(key)}"
+
+    def permits(self, limit: str) -> str:
+        """Sorted set of a limit's permits, by when they stop counting. It expires after the last."""
+        return f"{self.prefix}permits:{limit}"
+
+    def line(self, limit: str) -> str:
+        """Sorted set with each worker's first step that waits at a limit, by when it came."""
+        return f"{self.prefix}line:{limit}"
 
     def progress(self, agent: str, partition: int) -> str:
         """Hash of inbox entry id to its attempts, crashes and journal, until the message is finished."""

@@ -42,7 +42,7 @@ async def next_event(connection: Connection, tenure: Tenure) -> tuple[int, float
 
 def _held_up(tenure: Tenure) -> set[_HeldUp] | None:
     """None if the worker is about to do something."""
-    if tenure.committer.queue:
+    if tenure.committer.queue or not tenure.limiter.at_rest:
         return None
     found = set()
     for agent in tenure.agents.values():

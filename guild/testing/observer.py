@@ -57,7 +57,7 @@ class CheckingObserver(Observer):
         return result
 
     async def _replay(self, run: Run, result: object) -> None:
-        if run.instance.agent_id in self._replayed and not run.life.interruption:
+        if run.instance.agent_id in self._replayed and not (run.life.interruption or run.outbox.read_only):
             try:
                 await self._replayer.check(run, result)
             except CheckFailed as error:

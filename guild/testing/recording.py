@@ -26,11 +26,11 @@ class RecordingBatch(Batch):
         """What agents sent in this batch, less what its guards held back."""
         return [sent for sent, guards in self._noted if guards.isdisjoint(failed_guards)]
 
-    def deliver(self, agent: str, key: str, head: Head | bytes, body: bytes) -> None:
+    def deliver(self, agent: str, key: str, head: Head | bytes, body: bytes, *, strict: bool = True) -> None:
         read: Head = orjson.loads(head) if isinstance(head, bytes) else head
         if "topic" not in read:  # A publication counts once, however many subscribers it has.
             self._note(f"{agent}/{key}", read, body)
-        super().deliver(agent, key, head, body)
+        super().deliver(agent, key, head, body, strict=strict)
 
     def publish(self, topic: str, source: str, head: Head, body: bytes, publisher: str | None) -> None:
         self._note(f"{topic}/{source}", head, body)

@@ -46,6 +46,8 @@ async def _ending(run: Run, result: object) -> list[str]:
     if "reply" in run.head and not run.outbox.handed_on:
         name, body = encode(result, run.services.settings, answer=True)
         lines.append(f"answer {name}: {body.decode()}")
+    if writes := run.outbox.map_writes:
+        lines += sorted(f"{name}[{key}]: {(value or b'deleted').decode()}" for name, key, value in writes)
     actor = run.instance.actor
     if run.outbox.deletes:
         lines.append("delete_self")

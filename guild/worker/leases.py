@@ -1,7 +1,6 @@
 """Brings the agents and partitions that a worker holds in line with its fair share."""
 
 import asyncio
-import secrets
 from collections.abc import Callable, Mapping
 from time import monotonic
 
@@ -40,7 +39,6 @@ class Leases:
         self._handovers = handovers
         self._hostings = hostings
         self._host = host
-        self._tenure_id = secrets.token_hex(4)
         self._announced: tuple[str, ...] | None = None
         self._changed = asyncio.Event()
         self._lock = asyncio.Lock()
@@ -134,7 +132,9 @@ class Leases:
                 elif planned != me:
                     self._handovers.start(agent, partition)
         taken = (
-            await self._broker.claim(worker=me, tenure=self._tenure_id, fields=list(wanted)) if wanted else []
+            await self._broker.claim(worker=me, tenure=self._roster.tenure_id, fields=list(wanted))
+            if wanted
+            else []
         )
         self.satisfied = len(taken) == len(wanted)
         if taken:

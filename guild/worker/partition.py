@@ -14,7 +14,7 @@ from typing import Any
 
 import orjson
 
-from guild.core.envelope import read_entry
+from guild.core.envelope import Head, read_entry
 from guild.core.errors import InvalidMessage
 from guild.core.outcomes import CANCELLED
 from guild.handling.mailbox import Delivery, Progress
@@ -24,7 +24,9 @@ from guild.streams.follower import Follower
 from guild.worker.committer import Change
 from guild.worker.inbox import PAGE, Inbox
 from guild.worker.instance import Collaborators, Instance
+from guild.worker.queries import Query
 
+_IN_TURN = ("move", "control", "journal")
 _NONE: Mapping[bytes, Any] = {}
 
 
@@ -43,7 +45,9 @@ class Partition:
         self._follower = follower
         self._spawn = spawn
         blueprint = shared.hosting.blueprint
-        self._stateful = bool(blueprint.state_class or blueprint.custom_state)
+        self._stateful = bool(blueprint.state_class or blueprint.custom_state or blueprint.maps)
+        self._query_types = blueprint.queries
+        self._queries: set[Query] = set()
         self._begun = 0
         """How many of the messages that earlier owners had begun are yet to be read."""
         self._last_inherited = (0, 0)
@@ -90,7 +94,9 @@ class Partition:
             self.inbox.feed = None
         for instance in self.instances.values():
             instance.stop()
-        return [instance.task for instance in self.instances.values() if instance.task]
+        for query in self._queries:
+            query.stop()
+        return [each.task for each in self.instances.values() if each.task] + [q.task for q in self._queries]
 
     # News
 
@@ -259,6 +265,10 @@ class Partition:
             except InvalidMessage as error:
                 self._reject_unreadable(entry_id, fields, str(error))
                 continue
+            if self._query_types and self._is_query(head) and entry_id not in progress:
+                self._answer(Delivery(entry_id, key, head, body))
+                room -= 1
+                continue
             instance = instances.get(key)
             if instance is None:
                 instance = instances[key] = Instance(key, self.inbox, shared, instances)
@@ -280,6 +290,13 @@ class Partition:
                 instance.begin(None)
         shared.scheduler.fill_slots()
         shared.read_ahead.regulate()
+
+    def _is_query(self, head: Head) -> bool:
+        return head["type"] in self._query_types and "reply" in head and head.keys().isdisjoint(_IN_TURN)
+
+    def _answer(self, delivery: Delivery) -> None:
+        self._queries.add(query := Query(delivery, self.inbox, self._shared))
+        query.task.add_done_callback(lambda _: self._queries.remove(query))
 
     def _loaded(self, instances: list[Instance], states: asyncio.Future[list[bytes | None]]) -> None:
         shared = self._shared

@@ -1,6 +1,7 @@
 """A worker's entry on the guild's roster, which its heartbeats keep alive."""
 
 import os
+import secrets
 import socket
 from collections.abc import Callable, Sequence
 from time import monotonic
@@ -33,6 +34,7 @@ class RosterEntry:
     ) -> None:
         """`on_beat` gets Redis's reply to each heartbeat, and the `monotonic()` time at which it came."""
         self.worker_id = worker_id
+        self.tenure_id = secrets.token_hex(4)
         self.revision = spec.revision
         self.start_id = ""
         """Changes each time the guild comes up from having no live worker."""
@@ -59,6 +61,7 @@ class RosterEntry:
             revision=self.revision,
             agents=agents,
             format=FORMAT,
+            tenure=self.tenure_id,
         )
         self._hear(await self._beat(self._broker, (info.model_dump_json(), self.worker_id)), monotonic())
         if first:

@@ -5,7 +5,7 @@ It lists the queue's entry ids by type, once, so that a wait costs nothing for t
 
 import asyncio
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from guild.handling.mailbox import Delivery, Mailbox, id_of
 from guild.streams.broker import entry_order
@@ -14,7 +14,7 @@ from guild.worker.inbox import PAGE, Inbox
 
 class MailboxSearch:
     def __init__(self, key: str, mailbox: Mailbox, inbox: Inbox) -> None:
-        self.listeners: dict[Callable[[], None], str] = {}
+        self.listeners: dict[Callable[[], None], Container[str]] = {}
         self._key = key
         self._mailbox = mailbox
         self._inbox = inbox
@@ -28,7 +28,7 @@ class MailboxSearch:
     def arrived(self, name: str | None) -> None:
         """Without a type, every listener hears."""
         for listener, wanted in self.listeners.items():
-            if name in (wanted, None):
+            if name is None or name in wanted:
                 listener()
 
     async def find(

@@ -24,6 +24,7 @@ from guild.outbound.backlogs import Backlogs
 from guild.outbound.catalog import Catalog
 from guild.outbound.clock import Clock
 from guild.outbound.declarations import Hosting
+from guild.outbound.limiter import Limiter
 from guild.spec.models import GuildSpec
 from guild.spec.routes import Router
 from guild.streams.broker import Beat, Broker
@@ -78,6 +79,10 @@ class Tenure:
         self.clock = Clock()
         self.cancelled: set[str] = set()
         self.tasks = tasks = TaskScope(on_failure=self._pause)
+        self._roster = RosterEntry(
+            worker_id, spec, generation, broker, self._writer, tasks, log, self._on_beat
+        )
+        self.limiter = Limiter(broker, spec.limits, f"{worker_id} {self._roster.tenure_id}", self.clock)
         self._services = Services(
             guild_id=spec.id,
             worker_id=worker_id,
@@ -88,6 +93,7 @@ class Tenure:
             router=router,
             budget=Budget(settings),
             backlogs=self._backlogs,
+            limiter=self.limiter,
             cancelled=self.cancelled,
             journals={},
             log=log,
@@ -105,9 +111,6 @@ class Tenure:
             on_cancelled=self._cancel,
         )
         self._timers = Timers(broker, self.clock, self.committer, log)
-        self._roster = RosterEntry(
-            worker_id, spec, generation, broker, self._writer, tasks, log, self._on_beat
-        )
         handovers = Handovers(self.committer, tasks, settings.grace, log, on_ended=self._rebalance)
         self._leases = Leases(broker, catalog, self._roster, handovers, hostings, self._host)
         self._poison = PoisonDetector(self.committer, settings.max_crashes, worker_id, self._is_alive)
@@ -195,6 +198,7 @@ class Tenure:
             self.tasks.spawn(self._catalog.refresh())
         if beat.roster != self._roster_number or not self._leases.satisfied:
             self._roster_number = beat.roster
+            self.limiter.look_again()
             self._rebalance()
 
     def _on_signal(self, name: str) -> None:
@@ -207,6 +211,8 @@ class Tenure:
                         partition.journal_changed(journal_id)
             case ["cancel", conversation]:
                 self._cancel([conversation])
+            case ["limit", limit, key]:
+                self.limiter.look_again(f"{limit}:{key}")
             case ["timers"]:
                 self._timers.expect(0)
             case ["clock", skew_ms]:
@@ -221,6 +227,7 @@ class Tenure:
             listener.look_at_everything()
         for partition in self._partitions():
             partition.signals_missed()
+        self.limiter.look_again()
         self.tasks.spawn(self._load_cancels())
 
     def _on_directory_change(self) -> None:
@@ -274,7 +281,7 @@ class Tenure:
     async def _sweep(self) -> None:
         """Let go of what has outlived its time: dead letters, cancels and idle instances.
 
-        Cron timers that were dropped are restored on the same round.
+        On the same round it makes up for the timers of crons and limits that format 1 has dropped.
         """
         settings = self._settings
         period = min(
@@ -289,4 +296,5 @@ class Tenure:
             for agent in self.agents.values():
                 agent.scheduler.evict(idle_before=monotonic() - settings.instance_idle)
             await self._timers.restore_crons()
+            self.limiter.look_again()
             await asyncio.sleep(max(period, 0.01))

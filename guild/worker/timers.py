@@ -20,6 +20,7 @@ from guild.core.sessions import SessionRecord, other
 from guild.outbound.batch import Batch, Effect, failure_body, new_head
 from guild.outbound.clock import Clock
 from guild.outbound.declarations import Hosting
+from guild.outbound.holdups import holdup
 from guild.streams.broker import Broker
 from guild.streams.commands.worker_reads import WorkerReads
 from guild.worker.committer import Change, Committer
@@ -108,7 +109,9 @@ class Timers:
             case "deliver":
                 fire = partial(_deliver, timer_id, data)
             case "outcome":
-                fire = partial(_give_outcome, data)
+                fire = partial(_give_outcome, await self._explained(data))
+            case "limit":
+                fire = partial(_wake_line, timer_id)
             case "question":
                 fire = partial(_time_out_question, data)
             case "tick":
@@ -131,6 +134,19 @@ class Timers:
                 fire(batch)
 
         return fire_if_due
+
+    async def _explained(self, data: dict[str, Any]) -> dict[str, Any]:
+        if "responder" in data and (
+            why := await holdup(self._broker, data["responder"], data["reply"]["id"])
+        ):
+            waited = orjson.loads(data["body"])["message"]
+            data["body"] = failure_body("timeout", f"{waited} {why}").decode()
+        return data
+
+
+def _wake_line(timer_id: str, batch: Batch) -> None:
+    batch.remove_timer(timer_id)
+    batch.notify(batch.keys.signals, timer_id)
 
 
 def _deliver(timer_id: str, data: dict[str, Any], batch: Batch) -> None:

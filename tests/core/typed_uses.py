@@ -8,7 +8,19 @@ from typing import Any, assert_type
 
 from pydantic import BaseModel
 
-from guild import Agent, AgentId, BlockingGuild, Context, Guild, Request, event, every, resource
+from guild import (
+    Agent,
+    AgentId,
+    BlockingGuild,
+    Context,
+    Guild,
+    Request,
+    Retry,
+    StateMap,
+    event,
+    every,
+    resource,
+)
 
 
 class Order(BaseModel):
@@ -19,7 +31,12 @@ class Status(Request[Order]):
     pass
 
 
+class Notice(BaseModel):
+    pass
+
+
 class Shop(Agent):
+    items: StateMap[str, Order]
     orders: list[Order] = resource("orders")
 
     @event(timeout="5m")
@@ -28,6 +45,19 @@ class Shop(Agent):
         assert_type(await ctx.ask("order", Status(), expect=str), str)
         assert_type(await ctx.ask("order", message), Any)
         len(await ctx.ask("order", Status()))  # type: ignore[arg-type]
+
+    @event
+    async def steps(self, message: Notice, ctx: Context) -> None:
+        async def charge(cents: int, note: str = "") -> bool:
+            return True
+
+        assert_type(await ctx.step("charge", charge, 5, retry=Retry(3, delay="1s"), timeout="20s"), bool)
+        assert_type(await ctx.step("count", len, "text", limit=("bank", 7)), int)
+        await ctx.step("charge", charge, "five")  # type: ignore[arg-type]
+        await ctx.step("charge", charge)  # type: ignore[arg-type]
+        assert_type(await ctx.wait_for((Order, Notice)), Order | Notice)
+        assert_type(await self.items.get("a"), Order | None)
+        await self.items.set("a", 5)  # type: ignore[arg-type]
 
     @every("1h")
     async def durations(self, ctx: Context) -> None:

@@ -9,8 +9,12 @@ import threading
 import pytest
 
 from guild.handling import threads
-from guild.handling.threads import allow_threads, run_in_thread
+from guild.handling.threads import allow_threads, start_in_thread
 from tests.support.waiting import eventually
+
+
+def run_in_thread(fn, args):
+    return asyncio.wrap_future(start_in_thread(fn, args))
 
 
 @pytest.fixture(autouse=True)
@@ -70,11 +74,11 @@ async def test_stop_iteration_becomes_an_error_that_a_future_can_hold():
 def test_the_pool_works_after_a_fork_and_a_stuck_step_does_not_stop_an_exit():
     program = """
 import asyncio, os, time
-from guild.handling.threads import run_in_thread
+from guild.handling.threads import start_in_thread
 
 async def main():
-    run_in_thread(time.sleep, (3600,))
-    await asyncio.wait_for(run_in_thread(int, ()), 20)
+    start_in_thread(time.sleep, (3600,))
+    await asyncio.wait_for(asyncio.wrap_future(start_in_thread(int, ())), 20)
 
 asyncio.run(main())
 if os.fork():

@@ -7,8 +7,9 @@ from functools import partial
 
 import pytest
 
-from guild import Guild, InvalidValue
-from tests.support.scripted import Go, Note, Resume, guild_of, leftovers, notes, parked
+from guild import Agent, Context, Guild, InvalidValue, rpc
+from tests.support.guilds import spec_of
+from tests.support.scripted import Go, Note, Resume, guild_of, leftovers, notes, parked, scripted
 from tests.support.waiting import eventually
 
 
@@ -303,3 +304,96 @@ async def test_the_failures_of_bad_code_use_up_no_attempt(redis_url):
     async with Guild.run(guild_of(script), redis_url) as guild:
         await guild.wait_idle()
         assert await notes(guild, "main") == ["finished", "attempt 1"]
+
+
+async def test_a_call_that_a_resume_made_again_is_not_made_a_third_time(url):
+    shop = Shop()
+
+    async def script(state, message, ctx):
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(ctx.step("ship", shop.call, "ship"))
+            await ctx.ask("peer", Note(text="hold"))
+        state.texts.append("shipped")
+
+    async with Guild.run(guild_of(script, retries=0, settings={"max_loaded_waiting": 0}), url) as guild:
+        await guild.send("main", Go())
+        (letter,) = await eventually(guild.dead_letters)
+        shop.broken = False
+        await guild.retry_dead(letter.id, resume=True)
+        await answer_both_asks(guild)
+        assert await eventually(lambda: notes(guild, "main")) == ["shipped"]
+        await guild.wait_idle()
+        assert await notes(guild) == ["hold", "hold"]
+
+
+async def test_a_resumed_ask_may_agree_again(url):
+    shop, told = Shop(), asyncio.Event()
+
+    class Agreeing(Agent):
+        @rpc
+        async def answer(self, message: Note, ctx: Context) -> None:
+            await ctx.agree()
+            if shop.broken:
+                ctx.defer()
+
+    async def script(state, message, ctx):
+        async def tell():
+            await ctx.step("tell", int)
+            told.set()
+
+        async def ship():
+            await told.wait()
+            shop.call("ship")
+
+        await asyncio.gather(ctx.ask("peer", Note(), on_agree=tell), ctx.step("ship", ship))
+        state.texts.append("shipped")
+
+    async with Guild.run(spec_of(main=scripted(script, retries=0), peer=Agreeing), url) as guild:
+        await guild.send("main", Go())
+        (letter,) = await eventually(guild.dead_letters)
+        shop.broken = False
+        await guild.retry_dead(letter.id, resume=True)
+        assert await eventually(lambda: notes(guild, "main")) == ["shipped"]
+
+
+async def clean_up_commits_last(state, ctx, ship):
+    try:
+        await ctx.step("ship", ship)
+    finally:
+        state.texts.append("once")
+        await ctx.step("release", int)
+
+
+async def a_wait_commits_last(state, ctx, ship):
+    async def other():
+        await ctx.flush()
+        state.texts.append("once")
+        await ctx.send("main", Resume())
+
+    waiting = asyncio.create_task(ctx.wait_for(Resume))
+    await other()
+    await ctx.flush()
+    state.texts.append("later")
+    await waiting
+    ship()
+
+
+@pytest.mark.parametrize("shape", [clean_up_commits_last, a_wait_commits_last])
+async def test_a_resume_that_would_count_a_change_twice_is_refused(url, shape):
+    shop = Shop()
+
+    async def script(state, message, ctx):
+        if message.text:
+            return state.texts.append(message.text)
+        return await shape(state, ctx, partial(shop.call, "ship"))
+
+    async with Guild.run(guild_of(script, retries=0), url) as guild:
+        await guild.send("main", Go())
+        (letter,) = await eventually(guild.dead_letters)
+        await guild.send("main", Go(text="another message"))
+        await guild.wait_idle()
+        before, shop.broken = await notes(guild, "main"), False
+        await guild.retry_dead(letter.id, resume=True)
+        (letter,) = await eventually(guild.dead_letters)
+        assert "a change would count twice" in letter.error
+        assert await notes(guild, "main") == before

@@ -322,3 +322,60 @@ async def test_a_task_that_only_one_run_starts_does_not_swap_the_results_of_othe
     cache.append("warm")
     answer = await across_a_restart(guild_of(script), redis_url, before=send_both, between=lose_the_cache)
     assert answer == ["left", "right"]
+
+
+@pytest.mark.parametrize("given_as", [list, iter])
+async def test_as_completed_keeps_each_result_with_its_coroutine(redis_url, given_as):
+    names = list("abcdefgh")
+
+    async def script(state, message, ctx):
+        async def vote(name):
+            return name, (await ctx.wait_for(Note, match=lambda note: note.text == name)).text
+
+        votes = [await each for each in asyncio.as_completed(given_as([vote(name) for name in names]))]
+        await ctx.wait_for(Resume)
+        return votes
+
+    async def send_all(client):
+        for name in names:
+            await client.send("main", Note(text=name))
+
+    assert await across_a_restart(guild_of(script), redis_url, before=send_all) == [[n, n] for n in names]
+
+
+@pytest.mark.parametrize("fails", ["a sibling", "the handler", "the handler, which then awaits the task"])
+async def test_a_retry_need_not_repeat_what_a_task_did_because_of_the_error(url, fails):
+    async def script(state, message, ctx):
+        async def flaky():
+            await ctx.flush()
+            if ctx.attempt == 1:
+                raise ConnectionError
+
+        async def tidy():
+            try:
+                await ctx.sleep(0.2)
+            except asyncio.CancelledError:
+                if "awaits" not in fails:
+                    await ctx.step("undo", int)
+                raise
+            await ctx.step("late", int)
+
+        if "awaits" in fails:
+            task = asyncio.create_task(tidy())
+            try:
+                await flaky()
+            except ConnectionError:
+                await task
+                raise
+            task.cancel()
+        else:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(tidy())
+                if fails == "a sibling":
+                    tasks.create_task(flaky())
+                else:
+                    await flaky()
+        return ctx.attempt
+
+    async with Guild.run(guild_of(script, retries=1), url) as guild:
+        assert await guild.ask("main", Go(), timeout=10) == 2

@@ -22,7 +22,7 @@ EXPORTS = {
     Seconds SendUncertain Session Settings SpecError StaleMove StateError Subscription Superseded
     SystemAlert TextFormat TextPart TopicEvent TopicId Unavailable UnknownAgent User UserChatRequest
     UserChatResponse UserEvent UserMessage UserProxyAgent UserProxyAgentProps WorkerInfo chit_chat cron
-    event
+    event query Retry StateMap StepTimeout
     every message_handler message_type negotiation on_guild_start resource rpc
 """,
     "guild.gateway": """

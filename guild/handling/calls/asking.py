@@ -14,26 +14,47 @@ from guild.core.protocols import Protocol
 from guild.core.requests import expected_for
 from guild.handling.calls.cancelling import cancelled_in_turn
 from guild.handling.checkpoints import Checkpoints
-from guild.handling.outbox import check_cycle
+from guild.handling.outbox import change_conversation, check_cycle
+from guild.journal.entries import Entry
 from guild.journal.values import digest_of
 from guild.outbound import gathering
 from guild.outbound.batch import Batch, Effect
 
 
 async def flush(checkpoints: Checkpoints) -> None:
-    await _commit_once(checkpoints, "flush")
+    await _commit_once(checkpoints, ("flush", "", ""))
 
 
 async def agree(checkpoints: Checkpoints) -> None:
     reply = checkpoints.delivery.head.get("reply")
-    await _commit_once(checkpoints, "agree", lambda batch: batch.agree(reply) if reply else None)
+    await _commit_once(checkpoints, ("agree", "", ""), lambda batch: batch.agree(reply) if reply else None)
+
+
+async def compensate(checkpoints: Checkpoints, to: AgentId | str, message: object) -> None:
+    outbox = checkpoints.outbox
+    (name, body), target = encode(message, outbox.settings), await outbox.resolve(to)
+
+    def keep_message(entry: Entry) -> None:
+        head = outbox.child_head(outbox.id_of(entry.slot), name)
+        change_conversation(head, head["id"], outbox.head.get("user"))
+        entry.undo = {"agent": target.type, "key": target.key, "head": head, "body": body.decode()}
+
+    call = "compensate", f"{name} to {target}", digest_of(message)
+    await _commit_once(checkpoints, call, prepare=keep_message)
 
 
 @cancelled_in_turn
-async def _commit_once(checkpoints: Checkpoints, kind: str, *effects: Effect) -> None:
-    entry, new = await checkpoints.recall(kind, "")
+async def _commit_once(
+    checkpoints: Checkpoints,
+    call: tuple[str, str, str],
+    *effects: Effect,
+    prepare: Callable[[Entry], None] | None = None,
+) -> None:
+    entry, new = await checkpoints.recall(*call)
     journal = checkpoints.journal
     if new:
+        if prepare:
+            prepare(entry)
         with journal.turns.working():
             state = await checkpoints.snapshot()
             journal.settle(entry, DATA, b"null")
@@ -55,7 +76,7 @@ async def ask(
     expect = expected_for(message, expect)
     digest, target = digest_of(message), await outbox.resolve(to)
     chain = [*outbox.head.get("chain", ()), outbox.address]
-    check_cycle(chain, target)
+    check_cycle(outbox, chain, target, name)
     entry, new = await checkpoints.recall("ask", f"{name} to {target}", digest)
     if new:
         reply = checkpoints.timed_reply(entry, timeout_ms)
@@ -63,7 +84,7 @@ async def ask(
         head["reply"], head["ttl"], head["chain"] = reply, timeout_ms, chain
 
         def deliver(batch: Batch) -> None:
-            batch.time_out_later(reply, f"{target} to answer {name}", outbox.head, timeout_ms)
+            batch.time_out_later(reply, f"{target} to answer {name}", outbox.head, timeout_ms, str(target))
             batch.deliver(target.type, target.key, head, body)
 
         checkpoints.commit(await checkpoints.snapshot(), entry, deliver)
@@ -118,10 +139,18 @@ async def sleep_until(checkpoints: Checkpoints, when: datetime) -> None:
     await _sleep(checkpoints, max(at_ms - checkpoints.journal.time_ms, 0), at_ms)
 
 
-@cancelled_in_turn
 async def _sleep(checkpoints: Checkpoints, duration_ms: int, at_ms: int | None) -> None:
+    entry = await pause(checkpoints, "sleep", "", duration_ms, at_ms)
+    if duration_ms:
+        checkpoints.outbox.slept = entry.timer
+
+
+@cancelled_in_turn
+async def pause(
+    checkpoints: Checkpoints, kind: str, target: str, duration_ms: int, at_ms: int | None = None
+) -> Entry:
     head = checkpoints.delivery.head
-    entry, new = await checkpoints.recall("sleep", "")
+    entry, new = await checkpoints.recall(kind, target)
     if new:
         reply = checkpoints.timed_reply(
             entry, duration_ms if at_ms is None else max(at_ms - checkpoints.now_ms(), 0)
@@ -132,5 +161,4 @@ async def _sleep(checkpoints: Checkpoints, duration_ms: int, at_ms: int | None) 
             lambda batch: batch.answer_later(reply, DATA, b"null", head, duration_ms, at_ms),
         )
     await checkpoints.journal.outcome(entry)
-    if duration_ms:
-        checkpoints.outbox.slept = entry.timer
+    return entry

@@ -62,7 +62,7 @@ async def send(
             if timeout_ms is not None:
                 awaited = f"{recipient} to answer {name}"
                 left_ms = delay_ms if at_ms is None else max(at_ms - outbox.services.clock.now_ms(), 0)
-                batch.time_out_later(head["reply"], awaited, head, left_ms + timeout_ms)
+                batch.time_out_later(head["reply"], awaited, head, left_ms + timeout_ms, recipient)
             batch.deliver_after(target, head, body, delay_ms, at_ms)
 
         outbox.effects.append(deliver)
@@ -136,7 +136,7 @@ async def forward(outbox: Outbox, delivery: Delivery, to: AgentId | str, message
     request = delivery.head
     name, body = (request["type"], delivery.body) if message is None else encode(message, outbox.settings)
     target = await outbox.resolve(to)
-    check_cycle(request.get("chain", []), target)
+    check_cycle(outbox, request.get("chain", []), target, name)
     _hand_on(outbox)
     slot, new = outbox.admit("forward", f"{name} to {target}", body)
     if new:

@@ -1,62 +1,125 @@
-"""`ctx.step`: runs a function that reaches the outside world, and records how it ended.
+"""`ctx.step`: runs a function that reaches the outside world, and gives the handler its recorded result.
 
-The function runs in a task of its own, which is no part of the handler: whatever it does in the event loop,
-the handler sees only one result, in its turn, as it would in a replay.
+Each attempt of a `Retry`, and each pause between two, is an entry of its own in the journal.
 """
 
 import asyncio
-import contextvars
-import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
-from guild.core.errors import DefinitionError, ReplayMismatch
+from guild.core.durations import Duration
+from guild.core.errors import DefinitionError, ReplayMismatch, describe
+from guild.core.handlers import optional_seconds
 from guild.core.ids import check_text
+from guild.core.workflows.limits import LimitName
+from guild.core.workflows.retry import Retry, pause_after
+from guild.handling.calls import asking
 from guild.handling.calls.cancelling import wait_for_turn
+from guild.handling.calls.running_step import RunningStep, StepCall
 from guild.handling.checkpoints import Checkpoints
-from guild.handling.outbox import in_step
-from guild.handling.threads import run_in_thread
-from guild.journal import activity, values
-from guild.journal.entries import Entry, Outcome
+from guild.handling.outbox import Outbox
+from guild.journal import values
+from guild.journal.entries import Entry
 
 
-async def step(checkpoints: Checkpoints, name: str, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    journal = checkpoints.journal
+def refuse_in_clean_up(outbox: Outbox, name: str) -> None:
+    """A handler that is being ended can commit nothing, and so cannot record a step."""
+    try:
+        outbox.life.check_alive()
+    except asyncio.CancelledError:
+        if outbox.life.interruption not in ("overruled", "superseded", "timeout") or outbox.life.over:
+            raise
+        remedy = "No step runs after a cancel or a timeout. Register the clean-up with ctx.compensate()."
+        outbox.services.log.error("Skipped a step", agent=outbox.address, step=name, remedy=remedy)
+        raise asyncio.CancelledError(remedy) from None
+
+
+async def step(
+    checkpoints: Checkpoints,
+    name: str,
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    retry: Retry | None,
+    timeout: Duration | None,
+    limit: LimitName | None,
+) -> Any:
+    journal, limiter = checkpoints.journal, checkpoints.services.limiter
     if not callable(fn):
         raise DefinitionError(
             f"The step {name!r} needs a function, not its result: ctx.step(name, fn, *args)."
         )
+    if not isinstance(retry, Retry | None):
+        raise DefinitionError(f"retry= takes a policy, as in retry=Retry(attempts=5), not {retry!r}.")
     if check_text(name, "step name") in checkpoints.step_names:
         raise DefinitionError(f"The step name {name!r} was used before in this handler. Number them.")
+    resolved = limiter.resolve(limit) if limiter and limit is not None else None
+    call = StepCall(name, fn, args, optional_seconds(timeout), resolved)
     checkpoints.step_names.add(name)
-    running = None
+    made: list[Entry] = []
+    attempt = 0
+    while True:
+        attempt += 1
+        target = name if attempt == 1 else f"{name}, attempt {attempt}"
+        entry, running = await _attempt(checkpoints, target, call)
+        made.append(entry)
+        try:
+            return _result(checkpoints, entry, call, running)
+        except Exception as error:
+            following = f"{name}, attempt {attempt + 1}"
+            pause = pause_after(retry, attempt, error) if retry else None
+            # In a replay the journal decides, so a deploy may change the policy.
+            if not (
+                journal.replay.expects("retry", following) or (pause is not None and journal.replay.done)
+            ):
+                for each in made:
+                    journal.blame(error, each)
+                raise
+            if running:
+                log, address = checkpoints.services.log, checkpoints.instance.address
+                log.warning(
+                    "Step failed",
+                    agent=address,
+                    step=name,
+                    attempt=attempt,
+                    retry_in=pause,
+                    error=describe(error),
+                )
+        made.append(await asking.pause(checkpoints, "retry", following, int((pause or 0) * 1000)))
+
+
+async def _attempt(checkpoints: Checkpoints, target: str, call: StepCall) -> tuple[Entry, RunningStep | None]:
+    journal, running = checkpoints.journal, None
     try:
         entry, new = await checkpoints.recall(
-            "step", name, values.digest_of(*args), bound=values.bound_digest(fn)
+            "step", target, values.digest_of(*call.args), bound=values.bound_digest(call.fn)
         )
         if entry.slot not in journal.outcomes:
             await journal.until_replayed(entry)
             confirmed = checkpoints.commit(await checkpoints.snapshot(), entry if new else None)
-            running = _RunningStep(checkpoints, entry, confirmed, fn, args)
-        outcome = await journal.outcome(entry)
+            running = RunningStep(checkpoints, entry, confirmed, call)
+        await journal.outcome(entry)
     except asyncio.CancelledError:
         await _cancel(checkpoints, running)
         raise
-    with checkpoints.blaming(entry):
-        if outcome.name == values.RAISED:
-            raise values.read_error(outcome.body, outcome.details, running.raised if running else None)
-        try:
-            return values.read_result(fn, outcome.name, outcome.body, outcome.details)
-        except ReplayMismatch as mismatch:  # This code lacks the class of the recorded result.
-            checkpoints.diverged(mismatch)
-            raise asyncio.CancelledError from None
+    return entry, running
 
 
-async def _cancel(checkpoints: Checkpoints, running: "_RunningStep | None") -> None:
+def _result(checkpoints: Checkpoints, entry: Entry, call: StepCall, running: RunningStep | None) -> Any:
+    outcome = checkpoints.journal.outcomes[entry.slot]
+    if outcome.name == values.RAISED:
+        raise values.read_error(outcome.body, outcome.details, running.raised if running else None)
+    try:
+        return values.read_result(call.fn, outcome.name, outcome.body, outcome.details)
+    except ReplayMismatch as mismatch:  # This code lacks the class of the recorded result.
+        checkpoints.diverged(mismatch)
+        raise asyncio.CancelledError from None
+
+
+async def _cancel(checkpoints: Checkpoints, running: RunningStep | None) -> None:
     """The handler goes on only once the function has unwound, since they may share what it cleans up."""
     life = checkpoints.life
-    if life.failing and not life.over:
-        return  # The run decides whether the steps of a failed handler may finish.
+    if not life.over and (life.failing or (life.interruption and checkpoints.lets_steps_finish)):
+        return  # The run decides whether the steps of such a handler may finish.
     task = running.task if running else None
     if running:
         running.stop()
@@ -64,77 +127,3 @@ async def _cancel(checkpoints: Checkpoints, running: "_RunningStep | None") -> N
         await wait_for_turn(checkpoints, task)
     elif task:
         await asyncio.wait([task])
-
-
-class _RunningStep:
-    def __init__(
-        self,
-        checkpoints: Checkpoints,
-        entry: Entry,
-        confirmed: Awaitable[Any],
-        fn: Callable[..., Any],
-        args: tuple[Any, ...],
-    ) -> None:
-        self.raised: Exception | None = None
-        self.stopped = False
-        self._checkpoints = checkpoints
-        self._entry = entry
-        context = contextvars.copy_context()
-        context.run(activity.current.set, None)
-        context.run(in_step.set, entry.target)
-        self.task = asyncio.create_task(self._run(confirmed, fn, args), context=context)
-        self.task.add_done_callback(self._ended, context=context)
-        checkpoints.steps[self.task] = self.stop
-        checkpoints.journal.turns.start_work()
-
-    def stop(self) -> None:
-        if not self.stopped:
-            self.stopped = True
-            self.task.cancel()
-
-    async def _run(self, confirmed: Awaitable[Any], fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        checkpoints, life, journal = self._checkpoints, self._checkpoints.life, self._checkpoints.journal
-        # Nothing reaches the outside world until Redis has confirmed that this run is still wanted.
-        await confirmed
-        if life.interruption or life.failing:
-            return None
-        life.running_steps += 1
-        try:
-            result = fn(*args) if inspect.iscoroutinefunction(fn) else await run_in_thread(fn, args)
-            result = await result if inspect.isawaitable(result) else result
-            written = values.write_result(fn, result, checkpoints.outbox.settings)
-        except BaseException as error:
-            return self._failed(error)
-        finally:
-            life.running_steps -= 1
-            if life.interruption == "superseded":
-                life.interrupt("superseded")
-        if not (life.over or life.interruption):
-            # The outcome goes alone: the handler's other tasks may be anywhere, and it may have failed.
-            outcome = Outcome(checkpoints.now_ms(), *written)
-            save = checkpoints.write(outcome.to_fields(self._entry.slot))
-            await checkpoints.instance.changes.commit(checkpoints.delivery, [save])
-            journal.resolve(self._entry, outcome)
-        return None
-
-    def _failed(self, error: BaseException) -> None:
-        """An error is saved only if the handler goes on from it, and so a crash before that tries again."""
-        journal, settings = self._checkpoints.journal, self._checkpoints.outbox.settings
-        if isinstance(error, asyncio.CancelledError):
-            # Unless it was stopped, it has cancelled itself or awaited something cancelled.
-            cause, error = error, RuntimeError("The step was cancelled, and not by its handler.")
-            error.__cause__ = cause
-        if self.stopped:
-            return
-        if isinstance(error, Exception):
-            self.raised = error
-            journal.settle(self._entry, values.RAISED, *values.write_error(error, settings))
-        else:
-            journal.turns.fail(f"s{self._entry.slot}", error)
-
-    def _ended(self, task: asyncio.Task[None]) -> None:
-        checkpoints = self._checkpoints
-        del checkpoints.steps[task]
-        checkpoints.journal.turns.end_work()
-        if not task.cancelled() and (error := task.exception()):
-            checkpoints.journal.turns.fail(f"s{self._entry.slot}", error)

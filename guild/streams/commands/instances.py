@@ -42,6 +42,12 @@ async def waits(broker: Broker, journal_ids: Iterable[str]) -> list[bytes | None
     return list(await broker.call("HMGET", broker.keys.waiting, *journal_ids))
 
 
+async def wait_at(broker: Broker, address: str) -> bytes | None:
+    """What the handler at this instance waits for, if it has one that does."""
+    journal_id = await broker.call("HGET", broker.keys.waiting_at, address)
+    return (await waits(broker, [journal_id.decode()]))[0] if journal_id else None
+
+
 async def sample_waits(broker: Broker, most: int) -> dict[bytes, bytes]:
     """What up to `most` handlers wait for, by journal id."""
     return await _sample(broker, broker.keys.waiting, most)

@@ -65,3 +65,26 @@ class WorkerReads:
 
     async def has_timer(self, timer_id: str) -> bool:
         return await self._broker.call("ZSCORE", self._broker.keys.timers, timer_id) is not None
+
+    async def early(self, agent: str, key: str) -> dict[bytes, bytes]:
+        return as_dict(await self._broker.call("HGETALL", self._keys.early(agent, key)))
+
+    def count_early(self, agent: str, key: str) -> asyncio.Future[int]:
+        return self._broker.call("HLEN", self._keys.early(agent, key))
+
+    def map_value(self, agent: str, key: str, name: str, field: str) -> asyncio.Future[bytes | None]:
+        return self._broker.call("HGET", self._keys.state_map(agent, key, name), field)
+
+    async def map_size(self, agent: str, key: str, name: str, fields: Sequence[str]) -> tuple[int, int]:
+        """How many fields a map has, and how many of these are among them."""
+        stored = self._keys.state_map(agent, key, name)
+        pages = [fields[start : start + 1000] for start in range(0, len(fields), 1000)]
+        size, *found = await asyncio.gather(
+            self._broker.call("HLEN", stored), *(self._broker.call("HMGET", stored, *page) for page in pages)
+        )
+        return size, sum(value is not None for page in found for value in page)
+
+    async def map_page(self, agent: str, key: str, name: str, cursor: str) -> tuple[str, dict[str, str]]:
+        stored = self._keys.state_map(agent, key, name)
+        following, page = await self._broker.call("HSCAN", stored, cursor, "COUNT", 500)
+        return following.decode(), {field.decode(): value.decode() for field, value in as_dict(page).items()}

@@ -1,0 +1,1 @@
+"""What long workflows declare: retries of a step, shared limits, and large state."""

@@ -1,0 +1,22 @@
+"""Explains a request's timeout by what its responder is waiting for."""
+
+import orjson
+
+from guild.streams.broker import Broker
+from guild.streams.commands import instances
+
+
+async def holdup(broker: Broker, address: str, request_id: str) -> str | None:
+    """A sentence or two about the waiting handler at this instance, if it has one."""
+    if not (stored := await instances.wait_at(broker, address)):
+        return None
+    record = orjson.loads(stored)
+    if "mismatch" in record:
+        return f"{address} has a parked {record['type']}, and handles nothing else. `guild status` says why."
+    calls = ", ".join(f"{wait['kind']}({wait['target']})" for wait in record["waits"])
+    if record["message"] == request_id:
+        return f"Its handler is waiting in {calls}."
+    return (
+        f"{address} is waiting in {calls} for an earlier {record['type']}. "
+        "Until that ends, it answers only a @query."
+    )

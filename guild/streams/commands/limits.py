@@ -1,0 +1,32 @@
+"""Takes and releases the permits of a limit. `lua/limit.lua` has the rules."""
+
+import asyncio
+from typing import Literal, NamedTuple
+
+from guild.streams.broker import Broker
+
+
+class Bounds(NamedTuple):
+    """0 stands for no bound."""
+
+    concurrency: int
+    rate_count: int
+    rate_period_ms: int
+
+
+def change_permit(
+    broker: Broker, action: Literal["take", "release"], limit: str, bounds: Bounds, permit: str, since_ms: int
+) -> asyncio.Future[int]:
+    """The result is 1 if the permit is now held. Otherwise `take` has put it in line."""
+    k = broker.keys
+    keys = (
+        k.meta,
+        k.heartbeats,
+        k.workers,
+        k.signals,
+        k.timers,
+        k.timer_data,
+        k.permits(limit),
+        k.line(limit),
+    )
+    return broker.call(*broker.script("limit", keys, (action, limit, permit, since_ms, *bounds)))
