@@ -5,7 +5,7 @@ many, a second reader takes the quiet ones, and the read of the busy ones stays 
 exactly one reader, and moves to the other only while its reader is between reads.
 
 XREAD cannot be bounded in bytes. So it is used only to wait for a few new entries. A reader that may be
-behind, as after a start or a pause, catches up with `lua/read.lua`, which is bounded.
+behind, as after a start or a pause, catches up with `lua/reads/read.lua`, which is bounded.
 """
 
 import asyncio

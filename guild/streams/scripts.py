@@ -1,4 +1,7 @@
-"""Loads the Lua scripts. A line `--include name` stands for `lua/parts/name.lua`."""
+"""Loads the Lua scripts. Those that write nothing are in `lua/reads/`.
+
+A line `--include name` stands for `lua/parts/name.lua`.
+"""
 
 import re
 from collections.abc import Sequence
@@ -36,5 +39,6 @@ def _digest(name: str, flags: bool) -> str:
 
 
 def _read(name: str) -> str:
-    text = (_FOLDER / f"{name}.lua").read_text(encoding="utf-8")
+    file = _FOLDER / f"{name}.lua"
+    text = (file if file.exists() else _FOLDER / "reads" / file.name).read_text(encoding="utf-8")
     return re.sub(r"(?m)^--include (\w+)$", lambda match: _read(f"parts/{match[1]}"), text)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from guild.handling.run import Run
 from guild.outbound.batch import Batch
-from guild.worker.committer import Change, Committer
 from guild.worker.hosted_agent import HostedAgent
-from guild.worker.partition import Partition
+from guild.worker.partitions.committer import Change, Committer
+from guild.worker.partitions.partition import Partition
 from guild.worker.tasks import TaskScope
 
 if TYPE_CHECKING:

@@ -2,10 +2,10 @@
 
 from guild.streams.follower import Follower
 from guild.streams.keys import Keys
-from guild.worker.inbox import Inbox
-from guild.worker.instance import Collaborators
-from guild.worker.partition import Partition
-from guild.worker.poison import SUSPECTS
+from guild.worker.partitions.inbox import Inbox
+from guild.worker.partitions.instance import Collaborators
+from guild.worker.partitions.partition import Partition
+from guild.worker.partitions.poison import SUSPECTS
 from guild.worker.tasks import TaskScope
 
 

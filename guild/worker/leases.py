@@ -12,8 +12,8 @@ from guild.streams.link import ServerChanged
 from guild.worker.assignment import eligible, fair_shares
 from guild.worker.handovers import Handovers
 from guild.worker.hosted_agent import HostedAgent
-from guild.worker.inbox import lease_field
-from guild.worker.partition import Partition
+from guild.worker.partitions.inbox import lease_field
+from guild.worker.partitions.partition import Partition
 from guild.worker.roster import RosterEntry
 
 

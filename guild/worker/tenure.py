@@ -33,16 +33,16 @@ from guild.streams.follower import Follower
 from guild.streams.link import ServerChanged
 from guild.streams.notifications import follow_notifications
 from guild.streams.writer import Writer
-from guild.worker.committer import Committer
 from guild.worker.handovers import Handovers
 from guild.worker.hosted_agent import HostedAgent
-from guild.worker.instance import Collaborators, Instance
 from guild.worker.leases import Leases
-from guild.worker.partition import Partition
-from guild.worker.poison import PoisonDetector
-from guild.worker.read_ahead import ReadAhead
+from guild.worker.partitions.committer import Committer
+from guild.worker.partitions.instance import Collaborators, Instance
+from guild.worker.partitions.partition import Partition
+from guild.worker.partitions.poison import PoisonDetector
+from guild.worker.partitions.read_ahead import ReadAhead
+from guild.worker.partitions.scheduler import LoadedWaiters, Scheduler
 from guild.worker.roster import RosterEntry
-from guild.worker.scheduler import LoadedWaiters, Scheduler
 from guild.worker.tasks import TaskScope
 from guild.worker.timers import Timers
 

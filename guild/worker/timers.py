@@ -23,7 +23,7 @@ from guild.outbound.declarations import Hosting
 from guild.outbound.holdups import holdup
 from guild.streams.broker import Broker
 from guild.streams.commands.worker_reads import WorkerReads
-from guild.worker.committer import Change, Committer
+from guild.worker.partitions.committer import Change, Committer
 from guild.worker.schedules import CronTimer, tick
 
 if TYPE_CHECKING:

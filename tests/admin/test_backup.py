@@ -12,7 +12,7 @@ from guild.streams.backup import export
 from guild.streams.backup import file as backup_file
 from guild.streams.backup.file import BackupReader, BackupWriter
 from guild.streams.rights import NEEDED
-from tests.faults.relay_agents import First, Last, Numbered
+from tests.faults.agents.relay import First, Last, Numbered
 from tests.released.format_1 import outside, sample, script
 from tests.released.format_1.agents import Accept
 from tests.support.guilds import spec_of
@@ -28,8 +28,8 @@ FILE = """
 id: relay
 settings: {lease: 1s, send_timeout: 500ms}
 agents:
-  - {id: first, class_name: tests.faults.relay_agents.First}
-  - {id: last, class_name: tests.faults.relay_agents.Last}
+  - {id: first, class_name: tests.faults.agents.relay.First}
+  - {id: last, class_name: tests.faults.agents.relay.Last}
 """
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from time import monotonic
 
 from guild import Guild
-from tests.faults.fragile_agents import Where
+from tests.faults.agents.fragile import Where
 from tests.faults.scenes import key_in
 from tests.support.processes import Processes
 from tests.support.servers import RedisServer
@@ -28,7 +28,7 @@ FILE = """
 id: takeover
 settings: {{lease: {lease}}}
 agents:
-  - {{id: clerk, class_name: tests.faults.fragile_agents.Clerk, partitions: {partitions}}}
+  - {{id: clerk, class_name: tests.faults.agents.fragile.Clerk, partitions: {partitions}}}
 """
 
 

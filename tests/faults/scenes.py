@@ -5,7 +5,7 @@ from itertools import count
 
 from guild.core.ids import partition_of
 from guild.streams.scripts import script_command
-from tests.faults.relay_agents import First, Last, Numbered
+from tests.faults.agents.relay import First, Last, Numbered
 from tests.support.guilds import spec_of
 
 KEYS = [f"k{number}" for number in range(10)]

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from guild import Guild
 from guild.api.operations import admin_of
-from tests.faults.order_agents import Paid, Place
+from tests.faults.agents.order import Paid, Place
 from tests.faults.scenes import PATIENCE
 from tests.support.processes import Processes, run_guild
 from tests.support.scripted import leftovers
@@ -24,7 +24,7 @@ class Shop:
     def release(self, code):
         self._revision += 1
         classes = {"order": code, "warehouse": "Warehouse"}
-        agents = [{"id": id, "class_name": f"tests.faults.order_agents.{cls}"} for id, cls in classes.items()]
+        agents = [{"id": id, "class_name": f"tests.faults.agents.order.{cls}"} for id, cls in classes.items()]
         file = self._folder / f"{self._revision}.json"
         file.write_text(json.dumps({"id": "shop", "revision": self._revision, "agents": agents}))
         return file

@@ -6,8 +6,8 @@ import pytest
 from pydantic import BaseModel, model_validator
 
 from guild import Agent, BrokerError, Guild, rpc
-from tests.faults.deploy_agents import Auditor, Bonus, NewFirst, NewLast
-from tests.faults.relay_agents import Numbered
+from tests.faults.agents.deploy import Auditor, Bonus, NewFirst, NewLast
+from tests.faults.agents.relay import Numbered
 from tests.faults.scenes import KEYS, PATIENCE, Traffic, holders, relay_spec, send_numbers
 from tests.support.guilds import spec_of
 from tests.support.processes import Processes
@@ -17,16 +17,16 @@ OLD = """
 id: test
 revision: 1
 agents:
-  - {id: first, class_name: tests.faults.relay_agents.First}
-  - {id: last, class_name: tests.faults.relay_agents.Last}
+  - {id: first, class_name: tests.faults.agents.relay.First}
+  - {id: last, class_name: tests.faults.agents.relay.Last}
 """
 NEW = """
 id: test
 revision: 2
 agents:
-  - {id: first, class_name: tests.faults.deploy_agents.NewFirst}
-  - {id: last, class_name: tests.faults.deploy_agents.NewLast}
-  - {id: auditor, class_name: tests.faults.deploy_agents.Auditor}
+  - {id: first, class_name: tests.faults.agents.deploy.NewFirst}
+  - {id: last, class_name: tests.faults.agents.deploy.NewLast}
+  - {id: auditor, class_name: tests.faults.agents.deploy.Auditor}
 """
 NEW_SPEC = spec_of(first=NewFirst, last=NewLast, auditor=Auditor, revision=2)
 

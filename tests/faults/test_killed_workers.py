@@ -4,7 +4,7 @@ import random
 import pytest
 
 from guild import Guild
-from tests.faults.relay_agents import Numbered
+from tests.faults.agents.relay import Numbered
 from tests.support.processes import Processes
 from tests.support.waiting import eventually
 
@@ -14,8 +14,8 @@ FILE = """
 id: relay
 settings: {lease: 1s}
 agents:
-  - {id: first, class_name: tests.faults.relay_agents.First}
-  - {id: last, class_name: tests.faults.relay_agents.Last}
+  - {id: first, class_name: tests.faults.agents.relay.First}
+  - {id: last, class_name: tests.faults.agents.relay.Last}
 """
 
 

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from guild import Guild
-from tests.faults.fragile_agents import Task, Where
+from tests.faults.agents.fragile import Task, Where
 from tests.faults.scenes import PATIENCE, holders, key_in
 from tests.support.processes import Processes
 from tests.support.waiting import eventually
@@ -16,8 +16,8 @@ FILE = """
 id: test
 settings: {{lease: {lease}, blocked_loop_limit: 2h, max_crashes: 1}}
 agents:
-  - {{id: clerk, class_name: tests.faults.fragile_agents.Clerk, partitions: 2}}
-  - {{id: archive, class_name: tests.faults.fragile_agents.Archive, partitions: 1}}
+  - {{id: clerk, class_name: tests.faults.agents.fragile.Clerk, partitions: 2}}
+  - {{id: archive, class_name: tests.faults.agents.fragile.Archive, partitions: 1}}
 """
 EACH_PARTITION = [key_in(0, 2), key_in(1, 2)]
 

@@ -5,8 +5,8 @@ import signal
 import sys
 
 from guild import Guild
-from tests.faults import busy_agents
-from tests.faults.busy_agents import Errand, Weigh
+from tests.faults.agents import busy as busy_agents
+from tests.faults.agents.busy import Errand, Weigh
 from tests.faults.scenes import PATIENCE
 from tests.support.processes import GuildProcess, environment
 from tests.support.waiting import eventually
@@ -25,7 +25,7 @@ settings:
   piece_ttl: 200ms
   dialogue_idle: 200ms
 agents:
-  - {id: busy, class_name: tests.faults.busy_agents.Busy}
+  - {id: busy, class_name: tests.faults.agents.busy.Busy}
   - {id: proxy, class_name: guild.UserProxyAgent, properties: {default_target: busy}}
 """
 ROUNDS, ERRANDS = 3, 150

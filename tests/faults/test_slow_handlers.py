@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from guild import Guild
-from tests.faults.slow_agents import Dawdle
+from tests.faults.agents.slow import Dawdle
 from tests.support.processes import Processes
 from tests.support.waiting import eventually
 
@@ -11,7 +11,7 @@ FILE = """
 id: slow
 settings: {lease: 1s}
 agents:
-  - {id: slow, class_name: tests.faults.slow_agents.Slow, partitions: 2}
+  - {id: slow, class_name: tests.faults.agents.slow.Slow, partitions: 2}
 """
 
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from guild import Guild, SendUncertain, Unavailable
-from tests.faults.relay_agents import Numbered
+from tests.faults.agents.relay import Numbered
 from tests.faults.scenes import (
     KEYS,
     PATIENCE,

@@ -7,7 +7,7 @@ import pytest
 from guild import Guild, Overloaded
 from guild.core.settings import MIB
 from guild.streams.follower import Follower
-from guild.worker import search
+from guild.worker.partitions import search
 from tests.support.scripted import Go, Note, Resume, guild_of, notes
 from tests.support.waiting import eventually
 

@@ -1,6 +1,6 @@
 """The records that a backup consists of, and which of a guild's keys it covers.
 
-A record is a kind, a key's name without the guild's prefix, and values. `lua/export.lua` makes them.
+A record is a kind, a key's name without the guild's prefix, and values. `lua/reads/export.lua` makes them.
 """
 
 from collections.abc import AsyncIterator

@@ -9,7 +9,7 @@ from collections.abc import Callable, Container
 
 from guild.handling.mailbox import Delivery, Mailbox, id_of
 from guild.streams.broker import entry_order
-from guild.worker.inbox import PAGE, Inbox
+from guild.worker.partitions.inbox import PAGE, Inbox
 
 
 class MailboxSearch:

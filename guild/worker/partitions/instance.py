@@ -20,14 +20,14 @@ from guild.handling.results import Finished, NeedsNewerCode, Parked, Result, Ret
 from guild.handling.run import Run, Watch
 from guild.journal import activity
 from guild.outbound.declarations import Hosting
-from guild.worker.changes import Changes
-from guild.worker.committer import Committer
-from guild.worker.contests import Contests
-from guild.worker.inbox import Inbox
-from guild.worker.poison import CrashMark, PoisonDetector
-from guild.worker.read_ahead import ReadAhead
-from guild.worker.scheduler import LoadedWaiters, Scheduler
-from guild.worker.search import MailboxSearch
+from guild.worker.partitions.changes import Changes
+from guild.worker.partitions.committer import Committer
+from guild.worker.partitions.contests import Contests
+from guild.worker.partitions.inbox import Inbox
+from guild.worker.partitions.poison import CrashMark, PoisonDetector
+from guild.worker.partitions.read_ahead import ReadAhead
+from guild.worker.partitions.scheduler import LoadedWaiters, Scheduler
+from guild.worker.partitions.search import MailboxSearch
 
 _BURST_MESSAGES, _BURST_SECONDS = 32, 0.002
 

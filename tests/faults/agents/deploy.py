@@ -3,7 +3,7 @@
 from pydantic import BaseModel
 
 from guild import Agent, event
-from tests.faults.relay_agents import First, Last, Numbered, Tally
+from tests.faults.agents.relay import First, Last, Numbered, Tally
 
 
 class Bonus(BaseModel):

@@ -28,7 +28,7 @@ from guild.streams.keys import Keys
 from guild.streams.link import ServerChanged
 from guild.streams.pipeline import settle
 from guild.streams.writer import Fence, Writer
-from guild.worker.inbox import Inbox
+from guild.worker.partitions.inbox import Inbox
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger

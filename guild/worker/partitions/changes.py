@@ -17,8 +17,8 @@ from guild.handling.mailbox import Delivery, Mailbox
 from guild.handling.results import FORGOTTEN, Finished, Parked, Retry
 from guild.outbound.batch import Effect
 from guild.outbound.clock import Clock
-from guild.worker.committer import Change, Committer, save_progress
-from guild.worker.inbox import Inbox
+from guild.worker.partitions.committer import Change, Committer, save_progress
+from guild.worker.partitions.inbox import Inbox
 
 
 class ChangeOwner(Protocol):

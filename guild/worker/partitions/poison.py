@@ -13,8 +13,8 @@ from collections.abc import Callable
 
 from guild.handling.failures import PoisonMessage
 from guild.handling.mailbox import Delivery
-from guild.worker.committer import Change, Committer, save_progress
-from guild.worker.inbox import Inbox
+from guild.worker.partitions.committer import Change, Committer, save_progress
+from guild.worker.partitions.inbox import Inbox
 
 SUSPECTS = 256
 """How many of the messages that a dead worker left in a partition are marked."""

@@ -4,9 +4,9 @@ from typing import Any
 
 from guild.core.settings import Settings
 from guild.streams.follower import Follower
-from guild.worker.committer import Committer
-from guild.worker.inbox import Inbox
-from guild.worker.scheduler import Scheduler
+from guild.worker.partitions.committer import Committer
+from guild.worker.partitions.inbox import Inbox
+from guild.worker.partitions.scheduler import Scheduler
 
 _ENOUGH_READY = 128
 _MOST_SPILLED = 2_000_000

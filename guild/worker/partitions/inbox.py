@@ -12,7 +12,7 @@ from guild.handling.mailbox import Delivery, Mailbox
 from guild.streams.broker import Entry, entry_order
 from guild.streams.follower import Feed
 from guild.streams.keys import Keys
-from guild.worker.sleepers import Sleepers
+from guild.worker.partitions.sleepers import Sleepers
 
 PAGE, _PAGE_WHEN_FULL = 256, 32
 

@@ -21,10 +21,10 @@ from guild.handling.mailbox import Delivery, Progress
 from guild.outbound.batch import Batch
 from guild.streams.broker import Entry, as_dict, entry_order
 from guild.streams.follower import Follower
-from guild.worker.committer import Change
-from guild.worker.inbox import PAGE, Inbox
-from guild.worker.instance import Collaborators, Instance
-from guild.worker.queries import Query
+from guild.worker.partitions.committer import Change
+from guild.worker.partitions.inbox import PAGE, Inbox
+from guild.worker.partitions.instance import Collaborators, Instance
+from guild.worker.partitions.queries import Query
 
 _IN_TURN = ("move", "control", "journal")
 _NONE: Mapping[bytes, Any] = {}

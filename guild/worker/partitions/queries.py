@@ -10,9 +10,9 @@ from guild.handling.mailbox import Delivery, Mailbox
 from guild.handling.results import Finished
 from guild.handling.run import Run
 from guild.journal import activity
-from guild.worker.changes import Changes
-from guild.worker.inbox import Inbox
-from guild.worker.instance import Collaborators
+from guild.worker.partitions.changes import Changes
+from guild.worker.partitions.inbox import Inbox
+from guild.worker.partitions.instance import Collaborators
 
 
 class Query:
