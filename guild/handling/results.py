@@ -1,4 +1,4 @@
-"""How a run can end. A run only returns one of these, and `guild/worker/partitions/instance.py` acts on it."""
+"""How a run can end. A run only returns one of these, and its `Instance` in the worker acts on it."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -17,13 +17,13 @@ EXPORTS = {
     GuildError GuildSpec HandlerTimeout HistoryEntry ImagePart InvalidMessage InvalidValue LLMAgent
     LLMAgentProps LimitExceeded LossyValueWarning
     Move NoRoute NoSpeakers Node NotFound Overloaded Protocol ProtocolError
-    Question QuestionClosed RawMessage Receipt Refused RemoteError ReplayMismatch Request Reset Route
+    Question QuestionClosed RawMessage Receipt Refused RemoteError ReplayMismatch Request Reset Retry Route
     RoutedAgent
-    Seconds SendUncertain Session Settings SpecError StaleMove StateError Subscription Superseded
+    Seconds SendUncertain Session Settings SpecError StaleMove StateError StateMap StepTimeout
+    Subscription Superseded
     SystemAlert TextFormat TextPart TopicEvent TopicId Unavailable UnknownAgent User UserChatRequest
     UserChatResponse UserEvent UserMessage UserProxyAgent UserProxyAgentProps WorkerInfo chit_chat cron
-    event query Retry StateMap StepTimeout
-    every message_handler message_type negotiation on_guild_start resource rpc
+    event every message_handler message_type negotiation on_guild_start query resource rpc
 """,
     "guild.gateway": """
     Identity Limits create_app mint_token require_operator
@@ -45,7 +45,8 @@ MEMBERS = {
     answer ask cancel events forget history questions send turns
 """,
     "Context": """
-    agree ask ask_anyone ask_user attempt broadcast cancel conversation_id defer delete_self dialogue
+    agree ask ask_anyone ask_user attempt broadcast cancel compensate
+    conversation_id defer delete_self dialogue
     directory emit flush forward
     gather idempotency_key in_reply_to logger message_id now patched publish reply resume_dialogue route send
     sender settings show sleep sleep_until
