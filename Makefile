@@ -155,3 +155,8 @@ bench-waiting: .venv/.installed-dev server
 .PHONY: bench-takeover
 bench-takeover: .venv/.installed-dev server
 	$(BIN)/python -m tests.bench.takeover $(ARGS)
+
+# One StateMap write at 500,000 items, against one at 500.
+.PHONY: bench-maps
+bench-maps: .venv/.installed-dev server
+	$(BIN)/python -m tests.bench.maps $(ARGS)
