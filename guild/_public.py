@@ -8,7 +8,7 @@ from guild.builtin.user_proxy import UserProxyAgent
 from guild.client.dead_letters import DeadLetter
 from guild.client.requests import AnswerStream
 from guild.client.topics import TopicEvent
-from guild.client.users import User
+from guild.client.users import Thread, User
 from guild.core.agent import Agent, AgentMetadata, BaseAgent, BaseAgentProps, RoutedAgent
 from guild.core.context import Context
 from guild.core.dialogues import BoundDialogue, Dialogue, DialogueExpired, Edge, Node
@@ -59,6 +59,7 @@ from guild.core.sessions import Move, Session
 from guild.core.settings import Settings
 from guild.core.users import (
     AlertLevel,
+    Changed,
     ChatRequest,
     ContentPart,
     FilePart,
@@ -68,6 +69,9 @@ from guild.core.users import (
     SystemAlert,
     TextFormat,
     TextPart,
+    ThreadInfo,
+    Transcript,
+    TranscriptEntry,
     UserChatRequest,
     UserChatResponse,
     UserEvent,
@@ -97,6 +101,7 @@ __all__ = [
     "BrokerError",
     "Busy",
     "Cancelled",
+    "Changed",
     "ChatRequest",
     "Chunk",
     "ContentPart",
@@ -163,8 +168,12 @@ __all__ = [
     "SystemAlert",
     "TextFormat",
     "TextPart",
+    "Thread",
+    "ThreadInfo",
     "TopicEvent",
     "TopicId",
+    "Transcript",
+    "TranscriptEntry",
     "Unavailable",
     "UnknownAgent",
     "User",

@@ -21,15 +21,16 @@ from guild.client.locator import GuildSource, read_source
 from guild.client.log_reader import LogReader
 from guild.client.requests import AnswerStream
 from guild.client.topics import TopicEvent
-from guild.client.users import User
+from guild.client.users import Thread, User
 from guild.core.context import ASK_TIMEOUT
 from guild.core.durations import Duration, seconds
 from guild.core.errors import AskTimeout, BrokerError, DefinitionError, InvalidValue
-from guild.core.ids import AgentId, TopicId, check_user_id
+from guild.core.ids import AgentId, TopicId
 from guild.core.messages import Expected
 from guild.core.outcomes import Chunk, Reset
 from guild.core.requests import Request
 from guild.core.settings import Settings
+from guild.core.threads import check_thread_id, check_user_id
 from guild.core.users import UserEvent
 from guild.spec.models import GuildSpec
 
@@ -318,6 +319,27 @@ class BlockingGuild:
         return self._call(work)
 
 
+class BlockingThread:
+    """Get one from `user.thread(id)`."""
+
+    def __init__(self, user: "BlockingUser", thread_id: str) -> None:
+        self.id = check_thread_id(thread_id)
+        self._user = user
+
+    send = _blocking(Thread.send)
+    ask = _blocking(Thread.ask)
+    history = _blocking(Thread.history)
+    transcript = _blocking(Thread.transcript)
+    turns = _blocking(Thread.turns)
+    cancel = _blocking(Thread.cancel)
+    clear = _blocking(Thread.clear)
+    rename = _blocking(Thread.rename)
+    delete = _blocking(Thread.delete)
+
+    def _call(self, work: Callable[[Thread], Awaitable[T]]) -> T:
+        return self._user._call(lambda user: work(user.thread(self.id)))
+
+
 class BlockingUser:
     """Get one from `guild.user(id)`. Like its guild, it works in any thread and after a fork."""
 
@@ -328,11 +350,17 @@ class BlockingUser:
     send = _blocking(User.send)
     ask = _blocking(User.ask)
     history = _blocking(User.history)
+    transcript = _blocking(User.transcript)
     turns = _blocking(User.turns)
+    threads = _blocking(User.threads)
     questions = _blocking(User.questions)
     answer = _blocking(User.answer)
     cancel = _blocking(User.cancel)
+    clear = _blocking(User.clear)
     forget = _blocking(User.forget)
+
+    def thread(self, thread_id: str) -> BlockingThread:
+        return BlockingThread(self, thread_id)
 
     def events(
         self, after: str | None = None, *, timeout: Duration | None = None

@@ -1,6 +1,6 @@
 """A user's chat history, and the limits on its length, size and age. Nothing here does I/O."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import lru_cache
@@ -12,11 +12,17 @@ from pydantic import GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
 from guild.core.codec import plain_json
-from guild.core.users import ContentPart, HistoryEntry, TextFormat, UserProxyAgentProps, text_of
+from guild.core.users import (
+    CUT,
+    ContentPart,
+    HistoryEntry,
+    TextFormat,
+    UserProxyAgentProps,
+    shortened,
+    text_of,
+)
 
 Role = Literal["user", "assistant"]
-
-_CUT = " […]"
 
 
 @dataclass(eq=False, slots=True)
@@ -53,10 +59,13 @@ class History:
         as_list = core_schema.plain_serializer_function_ser_schema(list, return_schema=entries)
         return core_schema.no_info_after_validator_function(cls, entries, serialization=as_list)
 
+    def __len__(self) -> int:
+        return len(self._entries)
+
     def __iter__(self) -> Iterator[HistoryEntry]:
         return map(HistoryEntry.model_validate, orjson.loads(b"[" + self._json + b"]"))
 
-    def after(self, fields: dict[str, object]) -> bytes:
+    def after(self, fields: Mapping[str, object]) -> bytes:
         """Return a JSON object that has these fields followed by `history`."""
         return b"".join((plain_json(fields)[:-1], b',"history":[', self._json, b"]}"))
 
@@ -74,7 +83,7 @@ class History:
         text, most = text_of(content), props.max_history_bytes // 2
         parts = [] if isinstance(content, str) or all(part.type == "text" for part in content) else content
         if _size_of(text, parts) > most:
-            text, parts = _shortened(text if text.strip() else _placeholders(parts), most), []
+            text, parts = shortened(text if text.strip() else _placeholders(parts), most), []
         self._append(role, text, parts, text_format, at, conversation_id)
 
     def bound(self, now: datetime, props: UserProxyAgentProps, room: float = inf) -> datetime | None:
@@ -148,11 +157,4 @@ def _size_of(text: str, parts: list[ContentPart]) -> int:
 
 def _placeholders(parts: list[ContentPart]) -> str:
     """What stands for attachments that were too large to keep. Model servers refuse an empty message."""
-    return " ".join(f"[{part.type} not kept]" for part in parts if part.type != "text") or _CUT.strip()
-
-
-def _shortened(text: str, most: int) -> str:
-    written = text.encode()
-    if len(written) <= most:
-        return text
-    return written[: max(most - len(_CUT.encode()), 0)].decode(errors="ignore") + _CUT
+    return " ".join(f"[{part.type} not kept]" for part in parts if part.type != "text") or CUT.strip()

@@ -5,7 +5,6 @@ and what follows depends on the step's result alone. So a turn survives a crash,
 """
 
 import asyncio
-from functools import partial
 from importlib import import_module
 from itertools import count
 from typing import TYPE_CHECKING
@@ -80,7 +79,9 @@ class LLMAgent(Agent):
         user_id = ctx.user_id or message.user_id
         for number in count(1):
             # Not as the step's arguments, which would have to be the same on every run.
-            consult = partial(self._consult, messages, number, user_id, answer, ctx)
+            async def consult(messages: list[Message] = messages, number: int = number) -> Round:
+                return await self._consult(messages, number, user_id, answer, ctx)
+
             round = await ctx.step(f"model {number}", consult)
             await answer.end_round(round.text)
             if not round.calls:

@@ -25,10 +25,13 @@ class ProxyState(SelfWriting):
     turns: list[Turn] = field(default_factory=list)
     """The open turn, then those queued behind it."""
     reminder_due: datetime | None = None
+    transcribed: bool = False
+    """Whether the transcript has all of the history. It has none of one that format 1 stored."""
     history: History = field(default_factory=History)
 
     def to_json(self) -> bytes:
-        return self.history.after({"turns": self.turns, "reminder_due": self.reminder_due})
+        fields = {"turns": self.turns, "reminder_due": self.reminder_due, "transcribed": self.transcribed}
+        return self.history.after(fields)
 
 
 @dataclass(slots=True)
@@ -40,7 +43,9 @@ class _Payload(SelfWriting):
         return self.history.after(self.fields)
 
 
-def chat_request(user_id: str, content: str | list[ContentPart], history: History | None) -> RawMessage:
+def chat_request(
+    user_id: str, thread_id: str | None, content: str | list[ContentPart], history: History | None
+) -> RawMessage:
     """A `ChatRequest`, made without reading the history back into models."""
     if class_named(ChatRequest.__name__) is not ChatRequest:
         introduce(ChatRequest)  # As encoding one would, for handlers that take any type.
@@ -49,4 +54,6 @@ def chat_request(user_id: str, content: str | list[ContentPart], history: Histor
         "text": text_of(content),
         "content": [{"type": "text", "text": content}] if isinstance(content, str) else content,
     }
+    if thread_id:
+        fields["thread_id"] = thread_id
     return RawMessage(ChatRequest.__name__, _Payload(fields, history or History()))

@@ -1,4 +1,4 @@
-"""The agent that stands for a user inside a guild.
+"""The agent that stands for a user inside a guild. It has an instance for each of their threads.
 
 It never waits: it sends a turn with `reply_to` and a timeout, and keeps the open turn and the queued
 ones in its state. So alerts, cancels and further messages get through while a turn is open.
@@ -12,6 +12,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, FailFast, TypeAdapter, ValidationError
 
+from guild.builtin.history import History
 from guild.builtin.proxy_state import ProxyState, Turn, chat_request
 from guild.core.agent import Agent
 from guild.core.codec import codec_for, plain_json
@@ -21,10 +22,13 @@ from guild.core.handlers import event, message_handler
 from guild.core.ids import DEFAULT_KEY, AgentId, TopicId
 from guild.core.messages import TEXT, RawMessage, message_type
 from guild.core.outcomes import FAILURE, Failure
+from guild.core.threads import split_key
 from guild.core.users import (
     AlertLevel,
     CancelTurns,
+    ClearThread,
     ContentPart,
+    EarlierHistory,
     SystemAlert,
     TextFormat,
     UserChatRequest,
@@ -59,8 +63,8 @@ class UserProxyAgent(Agent):
     async def end_turn(self, outcome: RawMessage, ctx: Context) -> None:
         turns = self.state.turns
         if not turns or turns[0].request_id != ctx.in_reply_to:
-            return
-        self._check_user(ctx)
+            return self._leave_if_blank(ctx)
+        await self._enter(ctx)
         turn = turns.pop(0)
         try:
             ending = _read_outcome(outcome)
@@ -73,11 +77,11 @@ class UserProxyAgent(Agent):
                 await self._answer(turn, ending, ctx)
         except GuildError as error:
             await self._fail(turn, Failure.of(error), ctx)
-        await self._open_next(ctx)
+        return await self._open_next(ctx)
 
     @message_handler
     async def take_turn(self, message: UserMessage | UserChatRequest, ctx: Context) -> None:
-        self._check_user(ctx)
+        await self._enter(ctx)
         content, turns = message.content or "", self.state.turns
         turn = Turn(ctx.defer(), content, message.target or "")
         await ctx.show(message)
@@ -92,7 +96,7 @@ class UserProxyAgent(Agent):
 
     @event
     async def tell(self, message: UserChatResponse | SystemAlert, ctx: Context) -> None:
-        self._check_user(ctx)
+        await self._enter(ctx)
         await ctx.show(message)
         if isinstance(message, UserChatResponse):
             await self._record(message, ctx.conversation_id, ctx)
@@ -103,18 +107,36 @@ class UserProxyAgent(Agent):
         for turn in turns:
             await ctx.cancel(turn.asked.conversation_id)
             await self._fail(turn, Failure(kind="cancelled", message=""), ctx)
+        self._leave_if_blank(ctx)
+
+    @message_handler
+    async def clear(self, message: ClearThread, ctx: Context) -> None:
+        await self._enter(ctx)
+        self.state.history = History()
+        await ctx.show(message)  # type: ignore[arg-type]
 
     @event
     async def expire_history(self, message: ExpireHistory, ctx: Context) -> None:
         self.state.reminder_due = None
         await self._bound_history(ctx.now(), ctx)
+        self._leave_if_blank(ctx)
 
-    def _check_user(self, ctx: Context) -> None:
-        if ctx.user_id != self.id.key or self.props.user_id not in (None, self.id.key):
+    async def _enter(self, ctx: Context) -> None:
+        """Check that the message is for this user, and bring a history of format 1 into the transcript."""
+        user, state = split_key(self.id.key)[0], self.state
+        if ctx.user_id != user or self.props.user_id not in (None, user):
             raise Refused(
                 f"{self.id.type} does not serve this user under this key. "
                 "Reach a user with guild.user(id) or ctx.tell_user(), not with send()."
             )
+        if not state.transcribed:
+            state.transcribed = True
+            await ctx.show(EarlierHistory(entries=list(state.history)))  # type: ignore[arg-type]
+
+    def _leave_if_blank(self, ctx: Context) -> None:
+        """A message that comes late must not bring back a thread that was deleted or forgotten."""
+        if not (self.state.transcribed or self.state.turns or self.state.history):
+            ctx.delete_self()
 
     async def _open_next(self, ctx: Context) -> None:
         turns = self.state.turns
@@ -129,7 +151,9 @@ class UserProxyAgent(Agent):
     async def _open(self, turn: Turn, ctx: Context) -> None:
         props, content, history, now = self.props, turn.content, self.state.history, ctx.now()
         history.bound(now, props, _room_for_history(ctx))
-        request = chat_request(self.id.key, content, history if props.include_message_history else None)
+        request = chat_request(
+            *split_key(self.id.key), content, history if props.include_message_history else None
+        )
         destination = await self._destination(turn, request, ctx)
         try:
             if isinstance(destination, TopicId):

@@ -10,15 +10,17 @@ from guild.client.listener import Listener
 from guild.client.writer import QueuedWriter
 from guild.core.codec import codec_for
 from guild.core.directory import AgentInfo
-from guild.core.envelope import Head
+from guild.core.envelope import Head, set_user
 from guild.core.errors import AskTimeout
 from guild.core.ids import DEFAULT_KEY, AgentId, partition_of
 from guild.core.messages import encode
 from guild.core.settings import Settings
+from guild.core.threads import check_thread_id, split_key
 from guild.core.users import ChatRequest
 from guild.handling.observer import Observer
 from guild.outbound.batch import Batch, Effect, new_head
 from guild.outbound.catalog import Catalog
+from guild.outbound.screens import touch_thread
 from guild.streams.broker import Broker
 from guild.streams.commands import instances
 
@@ -43,12 +45,17 @@ class Connection:
         return self.catalog.settings
 
     def compose(
-        self, destination: object, message: object, idempotency_key: str | None, user: str | None = None
+        self,
+        destination: object,
+        message: object,
+        idempotency_key: str | None,
+        user: str | None = None,
+        thread: str | None = None,
     ) -> tuple[MessageIdentity, Head, bytes]:
         """Encode a client's message, and give it the head of a new conversation."""
         name, body = encode(message, self.catalog.settings)
         identity = self.writer.identify(destination, idempotency_key, name, body)
-        head = new_head(identity.message_id, name, user)
+        head = new_head(identity.message_id, name, user, thread)
         if self._observer:
             self._observer.stamp(head)
         return identity, head, body
@@ -65,13 +72,16 @@ class Connection:
 
         A `ChatRequest`, or a message for a user's proxy, is sent in that user's name.
         """
-        user = message.user_id if type(message) is ChatRequest and message.user_id != DEFAULT_KEY else None
-        identity, head, body = self.compose(to, message, idempotency_key, user)
+        user = thread = None
+        if type(message) is ChatRequest and message.user_id != DEFAULT_KEY:
+            user, thread = message.user_id, message.thread_id and check_thread_id(message.thread_id)
+        identity, head, body = self.compose(to, message, idempotency_key, user, thread)
 
         def deliver(batch: Batch) -> None:
-            agent = batch.directory[to.type]
-            if agent.proxy and to.key != DEFAULT_KEY:
-                head["user"] = to.key
+            if batch.directory[to.type].proxy and to.key != DEFAULT_KEY:
+                set_user(head, *split_key(to.key))
+            if "thread" in head:
+                touch_thread(batch, batch.settings, head["user"], head["thread"])
             batch.deliver_after(to, head, body, delay_ms, at_ms)
 
         return identity, head, deliver

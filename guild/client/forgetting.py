@@ -1,4 +1,4 @@
-"""Removes all that a guild keeps for one user."""
+"""Removes all that a guild keeps for one user, or for one of their threads."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -15,8 +15,10 @@ from guild.core.envelope import Head, StoredQuestion
 from guild.core.ids import partition_of
 from guild.core.messages import RawMessage
 from guild.core.outcomes import FAILURE
+from guild.core.threads import split_key, thread_key
 from guild.outbound.batch import Batch, Effect, failure_body
 from guild.outbound.removal import remove_instance
+from guild.outbound.screens import announce_change
 from guild.streams.broker import as_dict
 from guild.streams.commands import logs, timers, users
 from guild.streams.commands.handled_log import LOG_COLUMNS
@@ -44,30 +46,69 @@ async def send_and_wait(
     return True
 
 
-async def forget(connection: Connection, user: str) -> None:
-    keys, submit = connection.keys, connection.writer.submit
-    directory = await connection.catalog.with_workers()
-    own = {agent.id: agent for agent in directory if agent.scope == "user" or agent.proxy}
+async def delete_thread(connection: Connection, user: str, thread: str) -> None:
+    """Delayed messages for its instances stay until they are due, and are then dropped."""
+    await _remove_instances(connection, user, [thread], "The thread was deleted.")
+    await purge_events(connection, user, thread)
 
-    withdrawn = failure_body("cancelled", "The user who was asked has been forgotten.")
+    def remove(batch: Batch) -> None:
+        _drop_thread(user, thread, batch)
+        announce_change(batch, batch.settings, user, thread)
+
+    await connection.writer.submit(remove)
+
+
+async def purge_events(connection: Connection, user: str, thread: str | None, until: str = "+_+") -> None:
+    """Remove a thread's events from the logs that all of a user's threads share, up to a cursor."""
+    mark = (thread or "").encode()
+    for log, end in zip(
+        (connection.keys.events(user), connection.keys.pieces(user)), until.split("_"), strict=True
+    ):
+        await _purge(connection, log, lambda fields: fields.get(b"thread", b"") == mark, end.encode())
+
+
+async def _remove_instances(connection: Connection, user: str, threads: list[str | None], why: str) -> None:
+    """Remove the instances of these threads, where None stands for the user."""
+    directory, submit = await connection.catalog.with_workers(), connection.writer.submit
+
+    def keys_of(agent: AgentInfo) -> list[str]:
+        per_thread = agent.scope == "thread" or agent.proxy or getattr(agent, "per_thread", False)
+        own = threads if per_thread else [None] if None in threads and agent.scope == "user" else []
+        return [thread_key(user, thread) for thread in own]
+
+    instances = [(agent, key) for agent in directory for key in keys_of(agent)]
+    withdrawn = failure_body("cancelled", why)
     # The proxies go last, so that they first handle whatever the other instances still send them.
     for proxies in (False, True):
-        agents = [agent for agent in own.values() if bool(agent.proxy) == proxies]
-        await asyncio.gather(*(_forget_instance(connection, agent, directory, user) for agent in agents))
+        some = [(agent, key) for agent, key in instances if bool(agent.proxy) == proxies]
+        await asyncio.gather(*(_forget_instance(connection, agent, directory, key) for agent, key in some))
         for question in await open_questions(connection, user):
-            await submit(partial(Batch.close_question, question=question, name=FAILURE, body=withdrawn))
+            if None in threads or question.get("thread") in threads:
+                await submit(partial(Batch.close_question, question=question, name=FAILURE, body=withdrawn))
     for agent in connection.catalog.about.retired.values():
-        if agent.scope == "user":
-            await submit(partial(_drop_state, agent, user))
+        await asyncio.gather(*(submit(partial(_drop_state, agent, key)) for key in keys_of(agent)))
 
-    addresses = {f"{agent}/{user}" for agent in own}
+
+def _drop_thread(user: str, thread: str, batch: Batch) -> None:
+    batch.delete(batch.keys.transcript(thread_key(user, thread)))
+    batch.drop(batch.keys.threads(user), thread)
+    batch.drop(batch.keys.titles(user), thread)
+
+
+async def forget(connection: Connection, user: str, threads: list[str]) -> None:
+    keys, submit = connection.keys, connection.writer.submit
+    await _remove_instances(connection, user, [None, *threads], "The user who was asked has been forgotten.")
+    own = {agent.id for agent in connection.catalog.directory if agent.scope != "shared" or agent.proxy}
+
+    def is_own(agent: str, key: str) -> bool:
+        return agent in own and split_key(key)[0] == user
 
     def drop_timers(page: dict[bytes, bytes]) -> Iterator[Effect]:
         for timer_id, written in page.items():
             timer = orjson.loads(written)
-            if timer["kind"] == "deliver" and timer["agent"] in own and timer["key"] == user:
+            if timer["kind"] == "deliver" and is_own(timer["agent"], timer["key"]):
                 yield partial(_drop_delayed, timer_id.decode(), timer["head"]["conv"])
-            elif timer["kind"] == "outcome" and timer["reply"].get("inbox") in addresses:
+            elif timer["kind"] == "outcome" and is_own(*timer["reply"].get("inbox", "/").split("/", 1)):
                 yield partial(Batch.remove_timer, timer_id=timer_id.decode())
 
     # Timers and logs have no index by user, so all of them are read, a page at a time.
@@ -75,11 +116,13 @@ async def forget(connection: Connection, user: str) -> None:
         await asyncio.gather(*map(submit, drop_timers(page)))
 
     def is_theirs(fields: dict[bytes, bytes]) -> bool:
-        addressed = fields[b"key"] == user.encode() and fields.get(b"agent", b"").decode() in own
+        addressed = is_own(fields.get(b"agent", b"").decode(), fields[b"key"].decode(errors="replace"))
         return addressed or _head(fields).get("user") == user
 
     def names_them(fields: dict[bytes, bytes]) -> bool:
-        return any(row[LOG_COLUMNS.index("key")] == user for row in orjson.loads(fields[b"rows"]))
+        return any(
+            split_key(row[LOG_COLUMNS.index("key")])[0] == user for row in orjson.loads(fields[b"rows"])
+        )
 
     await _purge(connection, keys.dead, is_theirs)
     await _purge(connection, keys.handled, names_them)
@@ -88,22 +131,28 @@ async def forget(connection: Connection, user: str) -> None:
 
     async for key in users.kept_answer_keys(connection.broker, user):
         await submit(partial(Batch.delete, key=key))
-    for key in (keys.events(user), keys.pieces(user), keys.kept_for(user)):
-        await submit(partial(Batch.delete, key=key))
+    await asyncio.gather(*(submit(partial(_drop_thread, user, thread)) for thread in threads))
+
+    def remove_the_rest(batch: Batch) -> None:
+        for key in (keys.events(user), keys.pieces(user), keys.kept_for(user), keys.transcript(user)):
+            batch.delete(key)
+        batch.notify(keys.news, keys.name_of(keys.events(user)))
+
+    await submit(remove_the_rest)
 
 
-async def _forget_instance(connection: Connection, agent: AgentInfo, directory: Directory, user: str) -> None:
+async def _forget_instance(connection: Connection, agent: AgentInfo, directory: Directory, key: str) -> None:
     """Remove a user's instance. Its worker does that, if it has one, since it may cache the state."""
     identity, head, body = connection.compose(agent.id, RawMessage("guild.Forget", None), None)
     head["control"] = "forget"
     if not await send_and_wait(
-        connection, agent, directory, identity, head, lambda batch: batch.deliver(agent.id, user, head, body)
+        connection, agent, directory, identity, head, lambda batch: batch.deliver(agent.id, key, head, body)
     ):
-        await connection.writer.submit(partial(_drop_state, agent, user))
+        await connection.writer.submit(partial(_drop_state, agent, key))
 
 
-def _drop_state(agent: AgentInfo, user: str, batch: Batch) -> None:
-    remove_instance(agent.id, partition_of(user, agent.partitions), user, batch, agent)
+def _drop_state(agent: AgentInfo, key: str, batch: Batch) -> None:
+    remove_instance(agent.id, partition_of(key, agent.partitions), key, batch, agent)
 
 
 def _drop_delayed(timer_id: str, conversation: str, batch: Batch) -> None:
@@ -118,8 +167,10 @@ def _head(fields: dict[bytes, bytes]) -> dict[str, Any]:
         return {}
 
 
-async def _purge(connection: Connection, stream: str, unwanted: Callable[[dict[bytes, bytes]], bool]) -> None:
-    async for page in logs.pages(connection.broker, stream, whole=False):
+async def _purge(
+    connection: Connection, stream: str, unwanted: Callable[[dict[bytes, bytes]], bool], until: bytes = b"+"
+) -> None:
+    async for page in logs.pages(connection.broker, stream, whole=False, until=until):
         if entry_ids := [entry_id for entry_id, fields in page if unwanted(as_dict(fields))]:
             await connection.writer.submit(partial(_remove_entries, stream, entry_ids))
 

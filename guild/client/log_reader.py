@@ -32,16 +32,19 @@ class LogReader(Generic[T]):
         cap: int,
         read: Callable[[list[bytes], str], T | None],
         source: str | None = None,
+        gone: Callable[[str], T] | None = None,
     ) -> None:
         """`read` gets an entry's fields and its cursor, and returns None to pass over it.
 
         With a `source`, the events of a topic's other sources reach `read` without their bodies.
+        `gone` gets the new cursor, and makes an item that says that the first log has been removed.
         """
         self._connection = connection
         self._logs = logs
         self._cap = cap
         self._read = read
         self._source = source
+        self._gone = gone
         self._items: deque[T] = deque()
         self._grown = asyncio.Event()
         self._grown.set()
@@ -124,6 +127,9 @@ class LogReader(Generic[T]):
         # A log that began, or began again, while this reader followed it has lost nothing unless it is full.
         if (self._resumed and cursor != b"0") or await length(broker, log) >= self._cap:
             raise cursor_expired()
+        if self._gone and not first and cursor != b"0":
+            self._cursors[0] = "0"
+            self._items.append(self._gone("_".join(self._cursors)))
 
 
 def cursor_expired() -> CursorExpired:

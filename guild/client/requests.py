@@ -15,9 +15,10 @@ from guild.core.errors import AskTimeout, GuildError
 from guild.core.ids import AgentId
 from guild.core.messages import Expected
 from guild.core.outcomes import Chunk, Reset, unwrap
-from guild.outbound.batch import AGREED, CHUNK, RESET, Effect
+from guild.outbound.batch import AGREED, Effect
 from guild.outbound.gathering import notify
 from guild.outbound.holdups import holdup
+from guild.outbound.screens import CHUNK, RESET
 from guild.streams.pipeline import settle
 
 T = TypeVar("T")
@@ -132,7 +133,7 @@ class Request:
             if self._repeat:
                 hint = "Its idempotency key was used before, perhaps by a send."
             elif isinstance(to, AgentId) and (agent := connection.catalog.directory.agents.get(to.type)):
-                address = f"{to.type}/{instance_key(agent, to.key, head.get('user'))}"
+                address = f"{to.type}/{instance_key(agent, to.key, head.get('user'), head.get('thread'))}"
                 with suppress(GuildError, TimeoutError):
                     async with asyncio.timeout(_EXPLAIN_WITHIN):
                         hint = await holdup(connection.broker, address, head["id"]) or hint

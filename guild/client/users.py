@@ -1,5 +1,7 @@
-"""One user's side of a guild: their turns, events, history and questions."""
+"""One user's side of a guild: their threads, events and questions."""
 
+import asyncio
+from collections.abc import Callable
 from copy import copy
 from datetime import UTC, datetime
 from typing import Any
@@ -12,47 +14,50 @@ from guild.client.connection import Connection
 from guild.client.idempotency import MessageIdentity
 from guild.client.log_reader import LogReader
 from guild.client.requests import Request
+from guild.client.transcripts import read_event, read_question, read_transcript
 from guild.core.codec import codec_for, explain
 from guild.core.directory import AgentInfo, proxy_for
-from guild.core.durations import Duration, seconds
+from guild.core.durations import Duration, milliseconds, seconds
 from guild.core.envelope import Head, StoredQuestion
-from guild.core.errors import InvalidMessage, QuestionClosed
-from guild.core.ids import AgentId, check_length, check_text, check_user_id
-from guild.core.messages import decode, encode
-from guild.core.outcomes import Chunk, Receipt, Reset
+from guild.core.errors import InvalidMessage, InvalidValue, LimitExceeded, QuestionClosed
+from guild.core.ids import AgentId, check_length, check_text
+from guild.core.messages import encode
+from guild.core.outcomes import Receipt
+from guild.core.threads import check_thread_id, check_user_id, thread_key
 from guild.core.users import (
     CancelTurns,
-    EventKind,
+    Changed,
+    ClearThread,
     HistoryEntry,
     Question,
-    SystemAlert,
+    ThreadInfo,
+    Transcript,
     UserChatRequest,
     UserChatResponse,
     UserEvent,
     UserMessage,
+    text_of,
 )
 from guild.journal.entries import Entry
-from guild.outbound.batch import CHUNK, RESET, Batch, Effect
+from guild.outbound.batch import Batch, Effect
 from guild.outbound.clock import moment
+from guild.outbound.screens import announce_change, touch_thread
 from guild.streams.commands import instances, users
 
 UserInput = str | UserMessage | UserChatRequest
+_Composed = tuple[MessageIdentity, Head, Effect]
 
-_SHOWN: dict[str, tuple[EventKind, type]] = {
-    "UserMessage": ("message", UserMessage),
-    "UserChatRequest": ("message", UserChatRequest),
-    "UserChatResponse": ("response", UserChatResponse),
-    "SystemAlert": ("alert", SystemAlert),
-}
 _QUEUEING_ALLOWANCE = 30.0
+_LONGEST_TITLE, _FIRST_TITLE = 200, 60
 
 
-class User:
-    """Get one from `guild.user(id)`. It holds nothing but the id."""
+class _Chat:
+    """What a user's main thread and their other threads have in common."""
 
-    def __init__(self, connection: Connection, user_id: str) -> None:
-        self.id = check_length(check_user_id(user_id), connection.settings.max_key_length)
+    def __init__(self, connection: Connection, user_id: str, thread_id: str | None) -> None:
         self._connection = connection
+        self._user, self._thread = user_id, thread_id
+        self._key = check_length(thread_key(user_id, thread_id), connection.settings.max_key_length)
         self._strict_keys = False
 
     async def send(
@@ -63,7 +68,7 @@ class User:
         idempotency_key: str | None = None,
     ) -> Receipt:
         """Start a turn. Its answer comes as an event with the receipt's `conversation_id`."""
-        identity, head, deliver = self._compose(_as_message(text_or_message, target), idempotency_key)
+        identity, head, deliver = await self._turn(_as_message(text_or_message, target), idempotency_key)
         if identity.key:
             head["reply"] = identity.reply()  # for an `ask` under the same key
         await self._connection.writer.submit(deliver, identity)
@@ -82,7 +87,7 @@ class User:
         A turn that ends in an alert raises `Refused`, `RemoteError`, `AskTimeout` or `Cancelled`, with
         the alert's text. Giving up the wait does not end the turn.
         """
-        identity, head, deliver = self._compose(_as_message(text_or_message, target), idempotency_key)
+        identity, head, deliver = await self._turn(_as_message(text_or_message, target), idempotency_key)
         if timeout is None:
             proxy = await self._proxy()
             timeout = _QUEUEING_ALLOWANCE + (proxy.proxy.turn_timeout if proxy.proxy else 0)
@@ -92,31 +97,145 @@ class User:
         response: UserChatResponse = await request.result(UserChatResponse)
         return response
 
-    def events(self, after: str | None = None) -> LogReader[UserEvent]:
-        """Follow what this user is shown: from now, from a cursor, or with "0" from the oldest kept."""
-        keys, cap = self._connection.keys, self._connection.settings.user_events_length
-        return LogReader(
-            self._connection, [keys.events(self.id), keys.pieces(self.id)], after, cap=cap, read=_read_event
-        )
-
     async def history(self) -> list[HistoryEntry]:
-        """Oldest first."""
-        proxy = await self._proxy()
-        state = await self._connection.read_state(AgentId(proxy.id, self.id)) or {}
-        history = [HistoryEntry.model_validate(entry) for entry in state.get("history", ())]
-        # The proxy removes old entries too, but only while a worker is running.
-        oldest = datetime.now(UTC).timestamp() - (proxy.proxy.history_ttl if proxy.proxy else 0)
-        return [entry for entry in history if entry.at.timestamp() > oldest]
+        """The window that agents get, oldest first."""
+        return await self._history(await self._state())
+
+    async def transcript(self) -> Transcript:
+        """What the user has been shown, oldest first."""
+        state = await self._state()
+        earlier = [] if state.get("transcribed") else await self._history(state)
+        return await read_transcript(self._connection, self._user, self._thread, earlier)
 
     async def turns(self) -> list[str]:
         """The conversation ids of the open turn and of those queued behind it."""
-        state = await self._connection.read_state(AgentId((await self._proxy()).id, self.id)) or {}
-        return [turn["asked"]["conversation_id"] for turn in state.get("turns", ())]
+        return [turn["asked"]["conversation_id"] for turn in (await self._state()).get("turns", ())]
+
+    async def cancel(self) -> None:
+        """Cancel the open turn and those queued behind it. With no live proxy, that waits for one."""
+        await self._tell_proxy(CancelTurns())
+
+    async def clear(self) -> None:
+        """Empty the history and the transcript. Turns go on. With no live proxy, that waits for one."""
+        before = await self.transcript()
+        if before or await self._state():
+            await self._tell_proxy(ClearThread())
+            await forgetting.purge_events(self._connection, self._user, self._thread, before.cursor)
+
+    async def _tell_proxy(self, message: object) -> None:
+        connection, proxy = self._connection, await self._proxy()
+        directory = await connection.catalog.with_workers()
+        await forgetting.send_and_wait(connection, proxy, directory, *self._compose(message, None))
+
+    async def _proxy(self) -> AgentInfo:
+        return await self._connection.catalog.proxy(self._user)
+
+    async def _state(self) -> dict[str, Any]:
+        return await self._connection.read_state(AgentId((await self._proxy()).id, self._key)) or {}
+
+    async def _history(self, state: dict[str, Any]) -> list[HistoryEntry]:
+        # The proxy removes old entries too, but only while a worker is running.
+        about = (await self._proxy()).proxy
+        oldest = datetime.now(UTC).timestamp() - (about.history_ttl if about else 0)
+        history = map(HistoryEntry.model_validate, state.get("history", ()))
+        return [entry for entry in history if entry.at.timestamp() > oldest]
+
+    async def _turn(self, message: UserMessage | UserChatRequest, idempotency_key: str | None) -> _Composed:
+        return self._compose(message, idempotency_key)
+
+    def _compose(self, message: object, idempotency_key: str | None) -> _Composed:
+        user, key = self._user, self._key
+        identity, head, body = self._connection.compose(
+            f"user {key}", message, idempotency_key, user, self._thread
+        )
+        identity.strict = self._strict_keys
+
+        def deliver(batch: Batch) -> None:
+            batch.deliver(proxy_for(batch.directory, user).id, key, head, body)
+
+        return identity, head, deliver
+
+
+class Thread(_Chat):
+    """One of a user's conversations. Get one from `user.thread(id)`. It exists from its first message on."""
+
+    def __init__(self, connection: Connection, user_id: str, thread_id: str) -> None:
+        super().__init__(connection, user_id, check_thread_id(thread_id))
+        self.id = thread_id
+
+    async def rename(self, title: str) -> None:
+        if len(check_text(title, "title")) > _LONGEST_TITLE:
+            raise InvalidValue(f"A title may have at most {_LONGEST_TITLE} characters. Shorten it.")
+
+        def rename(batch: Batch) -> None:
+            batch.put(batch.keys.titles(self._user), self.id, title)
+            batch.expire(batch.keys.titles(self._user), milliseconds(batch.settings.transcript_ttl))
+            announce_change(batch, batch.settings, self._user, self.id)
+
+        await self._in_list(rename)
+
+    async def delete(self) -> None:
+        """Cancel its turns, and remove it with the state of its `scope: thread` instances."""
+        await self.cancel()
+        await forgetting.delete_thread(self._connection, self._user, self.id)
+
+    async def _turn(self, message: UserMessage | UserChatRequest, idempotency_key: str | None) -> _Composed:
+        composed, title = self._compose(message, idempotency_key), text_of(message.content)[:1000]
+
+        def name(batch: Batch) -> None:
+            proxy_for(batch.directory, self._user)
+            if words := " ".join(title.split())[:_FIRST_TITLE]:
+                batch.put_if_new(batch.keys.titles(self._user), self.id, words)
+            touch_thread(batch, batch.settings, self._user, self.id)
+
+        await self._in_list(name)
+        return composed
+
+    async def _in_list(self, effect: Effect) -> None:
+        """Apply an effect once the thread is in its user's list. Raises if the list is full."""
+        listed = self._connection.keys.threads(self._user)
+
+        def enter(batch: Batch) -> int:
+            with batch.if_fits(listed, self.id, batch.settings.max_threads) as guard:
+                with batch.if_equal(listed, self.id, ""):
+                    touch_thread(batch, batch.settings, self._user, self.id)
+                effect(batch)
+            return guard
+
+        if not await self._connection.writer.submit(enter):
+            most = self._connection.settings.max_threads
+            raise LimitExceeded(
+                "max_threads", f"A user may have {most} threads. Delete one to start another."
+            )
+
+
+class User(_Chat):
+    """A user, and their main thread. Get one from `guild.user(id)`. It holds nothing but the id."""
+
+    def __init__(self, connection: Connection, user_id: str) -> None:
+        super().__init__(connection, check_user_id(user_id), None)
+        self.id = user_id
+
+    def thread(self, thread_id: str) -> Thread:
+        thread = Thread(self._connection, self.id, thread_id)
+        thread._strict_keys = self._strict_keys
+        return thread
+
+    async def threads(self) -> list[ThreadInfo]:
+        """All but the main one, with the one that was last used first."""
+        stored = sorted(await users.threads(self._connection.broker, self.id), key=lambda each: -each[2])
+        return [ThreadInfo(thread, title, moment(used // 1000)) for thread, title, used in stored]
+
+    def events(self, after: str | None = None) -> LogReader[UserEvent]:
+        """Follow what all threads show: from now, from a cursor, or with "0" from the oldest kept."""
+        return _events(self, after, None)
 
     async def questions(self) -> list[Question]:
-        """The open ones, oldest first."""
+        """The open ones, of all threads, oldest first."""
         stored = await forgetting.open_questions(self._connection, self.id)
-        return [_question(each) for each in sorted(stored, key=lambda each: (each["asked_at"], each["slot"]))]
+        return [
+            read_question(each) for each in sorted(stored, key=lambda each: (each["asked_at"], each["slot"]))
+        ]
 
     async def answer(self, question_id: str, value: object) -> None:
         """Only the first answer counts: a later one raises `QuestionClosed`.
@@ -137,30 +256,23 @@ class User:
         if not await connection.writer.submit(lambda batch: batch.answer_question(question, body, rivals)):
             raise closed
 
-    async def cancel(self) -> None:
-        """Cancel the open turn and those queued behind it. With no live proxy, that waits for one."""
-        connection, proxy = self._connection, await self._proxy()
-        identity, head, deliver = self._compose(CancelTurns(), None)
-        await forgetting.send_and_wait(
-            connection, proxy, await connection.catalog.with_workers(), identity, head, deliver
-        )
-
     async def forget(self) -> None:
         """Cancel this user's turns, and remove all that is kept for them, their instances' state too."""
-        await self.cancel()
-        await forgetting.forget(self._connection, self.id)
+        threads = [each.id for each in await self.threads()]
+        await asyncio.gather(self.cancel(), *(self.thread(each).cancel() for each in threads))
+        await forgetting.forget(self._connection, self.id, threads)
 
-    async def _proxy(self) -> AgentInfo:
-        return await self._connection.catalog.proxy(self.id)
 
-    def _compose(self, message: object, idempotency_key: str | None) -> tuple[MessageIdentity, Head, Effect]:
-        identity, head, body = self._connection.compose(f"user {self.id}", message, idempotency_key, self.id)
-        identity.strict = self._strict_keys
+def events_for_screens(user: User, after: str | None) -> LogReader[UserEvent]:
+    """The user's events, and a `changed` one when the user is forgotten, of which nothing is stored."""
+    return _events(user, after, lambda cursor: UserEvent("changed", Changed(), "", cursor))
 
-        def deliver(batch: Batch) -> None:
-            batch.deliver(proxy_for(batch.directory, self.id).id, self.id, head, body)
 
-        return identity, head, deliver
+def _events(user: User, after: str | None, gone: Callable[[str], UserEvent] | None) -> LogReader[UserEvent]:
+    connection = user._connection
+    logs = [connection.keys.events(user.id), connection.keys.pieces(user.id)]
+    cap = connection.settings.user_events_length
+    return LogReader(connection, logs, after, cap=cap, read=read_event, gone=gone)
 
 
 def with_strict_keys(user: User) -> User:
@@ -190,24 +302,3 @@ def _as_message(given: UserInput, target: AgentId | str | None) -> UserMessage |
         return given if target is None else given.model_validate({**dict(given), "target": target})
     except ValidationError as error:
         raise InvalidMessage(f"The message is not valid: {explain(error)}.") from None
-
-
-def _question(stored: StoredQuestion) -> Question:
-    asked_at = moment(stored["asked_at"])
-    return Question(stored["id"], stored["text"], stored["schema"], stored["conversation"], asked_at)
-
-
-def _read_event(fields: list[bytes], cursor: str) -> UserEvent | None:
-    name, conversation, ends_turn, body = fields[1].decode(), fields[3].decode(), fields[5] == b"1", fields[7]
-    if name == CHUNK:
-        return UserEvent("chunk", Chunk(body.decode()), conversation, cursor)
-    if name == RESET:
-        return UserEvent("reset", Reset(), conversation, cursor)
-    if name in ("(question)", "(question_closed)"):
-        kind: EventKind = "question" if name == "(question)" else "question_closed"
-        return UserEvent(kind, _question(orjson.loads(body)), conversation, cursor)
-    if name in _SHOWN:
-        return UserEvent(
-            _SHOWN[name][0], decode(_SHOWN[name][1], name, body), conversation, cursor, ends_turn
-        )
-    return None

@@ -291,8 +291,8 @@ class Blueprint:
         )
 
     def _scope(self) -> Scope:
-        if self.cls.scope not in (None, "user", "shared"):
-            raise self._mistake(f"is {self.cls.scope!r}. Use 'user' or 'shared'.", "scope")
+        if self.cls.scope not in (None, "user", "thread", "shared"):
+            raise self._mistake(f"is {self.cls.scope!r}. Use 'user', 'thread' or 'shared'.", "scope")
         chats = any(handler.takes is ChatRequest for handler in self.handlers)
         return self.cls.scope or ("user" if chats else "shared")
 

@@ -63,6 +63,11 @@ class Context(ABC):
         """The user whose conversation this is."""
 
     @property
+    def thread_id(self) -> str | None:
+        """That user's thread. None in the main one."""
+        return None
+
+    @property
     @abstractmethod
     def message_id(self) -> str: ...
 

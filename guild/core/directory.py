@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
+import orjson
 from pydantic import BaseModel, ConfigDict, field_validator
 
 from guild.core.errors import InvalidValue, NoSpeakers, UnknownAgent, did_you_mean
@@ -15,6 +16,7 @@ from guild.core.ids import DEFAULT_KEY, AgentId, check_text
 from guild.core.props import Scope
 from guild.core.protocols import Protocol
 from guild.core.sessions import DialogueProtocol
+from guild.core.threads import thread_key
 
 
 def check_pattern(topic: str) -> str:
@@ -99,6 +101,17 @@ class AgentInfo(_Record):
     """The only worker that may host it, when it has a registered instance."""
 
 
+def stored_agent(agent: AgentInfo) -> bytes:
+    """Format 1 refuses a scope that it does not know, so `thread` is stored as a mark beside `user`."""
+    fields = agent.model_dump(mode="json")
+    return orjson.dumps(fields | {"scope": "user", "per_thread": True} if agent.scope == "thread" else fields)
+
+
+def read_agent(stored: bytes) -> AgentInfo:
+    fields = orjson.loads(stored)
+    return AgentInfo.model_validate(fields | {"scope": "thread"} if fields.pop("per_thread", 0) else fields)
+
+
 class WorkerInfo(_Record):
     id: str
     host: str
@@ -144,13 +157,15 @@ class Directory:
         return [agent for agent in self if agent.user_facing or agent.id in defaults]
 
 
-def instance_key(agent: AgentInfo, key: str, user: str | None) -> str:
-    """In a user's conversation, the key `default` of a `user` agent stands for that user."""
-    return user if user and key == DEFAULT_KEY and agent.scope == "user" else key
+def instance_key(agent: AgentInfo, key: str, user: str | None, thread: str | None = None) -> str:
+    """In a user's conversation, the key `default` stands for that user, or for their thread."""
+    if not user or key != DEFAULT_KEY or agent.scope == "shared":
+        return key
+    return thread_key(user, thread) if agent.scope == "thread" or agent.proxy else user
 
 
 def subscribers(
-    directory: Directory, topic: str, source: str, user: str | None
+    directory: Directory, topic: str, source: str, user: str | None, thread: str | None = None
 ) -> Collection[tuple[str, str]]:
     """The instances, as (type, key), that get an event: each once, however many patterns match."""
     cache = directory._subscribers
@@ -164,18 +179,26 @@ def subscribers(
             for each in agent.topics
             if fnmatchcase(topic, each.topic)
         ]
-    return {(agent.id, instance_key(agent, key or source, user)) for agent, key in matches} if matches else ()
+    return (
+        {(agent.id, instance_key(agent, key or source, user, thread)) for agent, key in matches}
+        if matches
+        else ()
+    )
 
 
 def speakers(
-    directory: Directory, protocol: Protocol | str, user: str | None, besides: str | None = None
+    directory: Directory,
+    protocol: Protocol | str,
+    user: str | None,
+    besides: str | None = None,
+    thread: str | None = None,
 ) -> tuple[list[AgentId], list[str]]:
     """Return the instances that speak a protocol, and the agents that have another digest for its name."""
     digest, name = (protocol, protocol) if isinstance(protocol, str) else (protocol.digest, protocol.name)
     by_name = isinstance(protocol, DialogueProtocol)  # A move finds its handler by the name.
     spoken = [(agent, each) for agent in directory if agent.id != besides for each in agent.protocols]
     matching = {
-        agent.id: AgentId(agent.id, instance_key(agent, DEFAULT_KEY, user))
+        agent.id: AgentId(agent.id, instance_key(agent, DEFAULT_KEY, user, thread))
         for agent, each in spoken
         if each.digest == digest and each.responds and (each.name == name or not by_name)
     }

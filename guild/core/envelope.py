@@ -62,6 +62,7 @@ class Head(TypedDict):
     conv: str
     sender: NotRequired[str]
     user: NotRequired[str]
+    thread: NotRequired[str]  # of that user, unless it is the main one; needs format 2
     topic: NotRequired[str]
     parent: NotRequired[str]  # the message whose handler sent this one
     hops: NotRequired[Count]  # messages since the send from outside, or since `spell` began
@@ -94,6 +95,18 @@ class StoredQuestion(TypedDict):
     slot: int
     turn: str | None  # the timer that is paused until the question closes
     race: NotRequired[int]  # the slot of its `ask_anyone`, whose questions take one answer between them
+    thread: NotRequired[str]
+    answer: NotRequired[Any]  # only in the event that says it was answered
+
+
+def set_user(head: Head, user: str | None, thread: str | None = None) -> None:
+    """Put a message into a user's thread, or with None into nobody's."""
+    head.pop("user", None)
+    head.pop("thread", None)
+    if user:
+        head["user"] = user
+        if thread:
+            head["thread"], head["v"] = thread, 2
 
 
 _read_head = TypeAdapter(Head).validator.validate_json

@@ -39,12 +39,6 @@ def check_length(text: str, limit: int) -> str:
     return text
 
 
-def check_user_id(user_id: str) -> str:
-    if check_text(user_id, "user id") == DEFAULT_KEY:
-        raise InvalidValue("'default' is not a valid user id, because it stands for the current user.")
-    return user_id
-
-
 @total_ordering
 class _Written:
     """The base of ids that also equal their written form, so that text works as a key wherever an id does."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Self, TypeVar
 
 from pydantic import BaseModel, with_config
+from pydantic.json_schema import SkipJsonSchema
 
 from guild.core import errors
 from guild.core.errors import GuildError
@@ -88,6 +89,7 @@ class Deferred:
     type: str = ""
     address: str = ""
     """Opaque. Empty when the message was one-way."""
+    thread_id: SkipJsonSchema[str] = ""
 
 
 @dataclass(slots=True)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-Scope = Literal["user", "shared"]
+Scope = Literal["user", "thread", "shared"]
 
 
 class BaseAgentProps(BaseModel):

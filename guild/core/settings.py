@@ -76,6 +76,8 @@ class _Limits(_Group):
     """Sends, waits and steps in the handling of one message."""
     max_signals: int = Field(100, ge=1)
     """Signals that an instance keeps for a later wait_for. One more becomes a dead letter."""
+    max_threads: int = Field(1000, ge=0)
+    """Threads of one user, besides the main one."""
     max_hops: int = Field(1000, ge=1)
     """Length of a chain of messages that cause each other with no delay between them."""
     message_budget: int = Field(50_000, ge=1)
@@ -103,6 +105,12 @@ class _Retention(_Group):
     """Events kept per user, for clients that reconnect."""
     user_events_ttl: Seconds = DAY
     """How long a user's events are kept after the last one."""
+    transcript_length: int = Field(1000, ge=1)
+    """Entries kept in a thread's transcript."""
+    transcript_bytes: int = Field(MIB, ge=4 * KIB)
+    """The same, in bytes. An entry of over a quarter of this loses its attachments' data, then its end."""
+    transcript_ttl: Seconds = 30 * DAY
+    """How long a transcript is kept after its last entry."""
     piece_ttl: Seconds = 60.0
     """How long streamed pieces are kept after the last one."""
     dialogue_idle: Seconds = DAY

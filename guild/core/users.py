@@ -1,18 +1,23 @@
 """The messages that users and agents exchange, and the properties of the proxy between them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from guild.core.durations import Seconds
-from guild.core.ids import check_user_id, shortest_form
+from guild.core.ids import shortest_form
 from guild.core.messages import message_type
 from guild.core.outcomes import Chunk, Reset
 from guild.core.props import BaseAgentProps
 from guild.core.settings import DAY, KIB
+from guild.core.threads import check_user_id
+
+CUT = " […]"
 
 AgentName = Annotated[str, BeforeValidator(shortest_form)]
 
@@ -57,6 +62,13 @@ def text_of(content: str | list[ContentPart] | None) -> str:
     return "\n".join(part.text for part in content or () if isinstance(part, TextPart))
 
 
+def shortened(text: str, most_bytes: int) -> str:
+    written = text.encode()
+    if len(written) <= most_bytes:
+        return text
+    return written[: max(most_bytes - len(CUT.encode()), 0)].decode(errors="ignore") + CUT
+
+
 class UserMessage(BaseModel):
     """Text from a user."""
 
@@ -91,6 +103,8 @@ class ChatRequest(BaseModel):
     content: list[ContentPart] = Field(default_factory=list)
     history: list[HistoryEntry] = Field(default_factory=list)
     """Earlier entries only, oldest first."""
+    thread_id: SkipJsonSchema[str | None] = None  # A protocol's digest follows the schema, and must stay.
+    """None in the main thread."""
 
 
 class UserChatResponse(BaseModel):
@@ -115,6 +129,17 @@ class SystemAlert(BaseModel):
 @message_type("guild.CancelTurns")
 class CancelTurns(BaseModel):
     """Tells a user's proxy to cancel the open turn and those queued behind it."""
+
+
+@message_type("guild.ClearThread")
+class ClearThread(BaseModel):
+    """Tells a user's proxy to empty its history and the transcript."""
+
+
+class EarlierHistory(BaseModel):
+    """The history that a proxy had before there were transcripts. The proxy shows it once."""
+
+    entries: list[HistoryEntry]
 
 
 class UserProxyAgentProps(BaseAgentProps):
@@ -148,9 +173,20 @@ class Question:
     """The JSON Schema that the answer must fit."""
     conversation_id: str = ""
     asked_at: datetime | None = None
+    thread_id: str | None = None
+    answered: bool = False
+    """Whether the user closed it, with `answer`. Only events and transcripts have closed questions."""
+    answer: Any = None
 
 
-EventKind = Literal["message", "response", "alert", "question", "question_closed", "chunk", "reset"]
+@dataclass(frozen=True, slots=True)
+class Changed:
+    """A thread was cleared, renamed or deleted. Read the transcript and the list of threads again."""
+
+
+EventKind = Literal[
+    "message", "response", "alert", "question", "question_closed", "chunk", "reset", "changed"
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,24 +194,62 @@ class UserEvent:
     """Something that a user's screen should show.
 
     `message` is what the user sent (`message`), a `UserChatResponse` (`response`), a `SystemAlert`
-    (`alert`), a `Question` (`question`, `question_closed`), a `Chunk` or a `Reset`.
+    (`alert`), a `Question` (`question`, `question_closed`), a `Chunk`, a `Reset` or a `Changed`.
     """
 
     kind: EventKind
-    message: UserMessage | UserChatRequest | UserChatResponse | SystemAlert | Question | Chunk | Reset
+    message: (
+        UserMessage | UserChatRequest | UserChatResponse | SystemAlert | Question | Chunk | Reset | Changed
+    )
     conversation_id: str
     cursor: str
     """Give it to `events(after=…)` to go on after this event."""
     ends_turn: bool = False
     """Whether this is the answer, or the alert, with which the conversation's turn ended."""
+    thread_id: str | None = None
 
     @property
     def text(self) -> str:
         """The event's words, whatever its kind."""
         match self.message:
-            case Reset():
+            case Reset() | Changed():
                 return ""
             case Chunk(text=text) | Question(text=text):
                 return text
             case _:
                 return text_of(self.message.content)
+
+
+@dataclass(frozen=True, slots=True)
+class TranscriptEntry:
+    """Something that a user was shown. Its kinds are those of events, and two more.
+
+    `answer` is a question that the user has answered, and `text` is then the answer. `stopped` is what had
+    been streamed of a turn that then ended in an alert. An attachment that was too large has an empty `url`.
+    """
+
+    kind: Literal["message", "response", "alert", "question", "answer", "question_closed", "stopped"]
+    text: str
+    message: UserMessage | UserChatRequest | UserChatResponse | SystemAlert | Question | Chunk
+    at: datetime
+    conversation_id: str
+    ends_turn: bool
+
+
+class Transcript(list[TranscriptEntry]):
+    """A thread's entries at one moment, oldest first."""
+
+    def __init__(self, entries: Iterable[TranscriptEntry] = ()) -> None:
+        super().__init__(entries)
+        self.cursor = "0"
+        """Give it to `events(after=…)` to go on from that moment."""
+        self.drafts: dict[str, str] = {}
+        """What has been streamed so far of an open turn's answer, by conversation id."""
+
+
+@dataclass(frozen=True, slots=True)
+class ThreadInfo:
+    id: str
+    title: str
+    """The start of its first message, until it is renamed."""
+    updated_at: datetime

@@ -14,8 +14,8 @@ from starlette.requests import HTTPConnection
 
 from guild.core.durations import Duration, seconds
 from guild.core.errors import InvalidValue
-from guild.core.ids import check_user_id
 from guild.core.log import get_logger
+from guild.core.threads import check_user_id
 from guild.gateway.problems import Rejected
 
 SECRET_VARIABLE = "GUILD_JWT_SECRET"

@@ -51,7 +51,7 @@ class Checkpoints:
         self.journal = outbox.journal = Journal(
             owner, self.life.activity, instance.actor.good, started_ms, outbox.next_slot, outbox.errors
         )
-        self.loading = False
+        self.loading = self.resumed = False
         self.step_names: set[str] = set()
         self.steps: dict[asyncio.Task[None], Callable[[], None]] = {}
         """The tasks of the steps that are running or unwinding, each with the function that stops it."""
@@ -73,7 +73,8 @@ class Checkpoints:
         services.journals[self.id] = self
 
     async def load(self) -> None:
-        self.loading, self.record, self._has_waited = True, {}, True
+        self.loading = self.resumed = self._has_waited = True
+        self.record = {}
         self.journal.restore(await self.services.reads.journal(self.id))
         self.loading = False
         self.look_at(*self._heard_early)

@@ -64,6 +64,10 @@ class HandlerContext(Context):
         return self._head.get("user")
 
     @property
+    def thread_id(self) -> str | None:
+        return self._head.get("thread")
+
+    @property
     def message_id(self) -> str:
         return self._head["id"]
 

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from guild.core.directory import instance_key
-from guild.core.envelope import BASE_FORMAT, Head
+from guild.core.envelope import BASE_FORMAT, Head, set_user
 from guild.core.errors import Deadlock, DefinitionError, LimitExceeded
 from guild.core.ids import AgentId, as_agent_id, check_length, derive_id
 from guild.core.outcomes import Deferred
@@ -153,6 +153,8 @@ class Outbox:
         }
         if "user" in head:
             child["user"] = head["user"]
+            if "thread" in head:
+                set_user(child, head["user"], head["thread"])
             if "turn" in head:
                 child["turn"] = head["turn"]
         if spell := self.slept or head.get("spell"):
@@ -163,10 +165,12 @@ class Outbox:
 
     async def resolve(self, to: AgentId | str, on_behalf_of: Deferred | None = None) -> AgentId:
         """The instance that an address means in this conversation. Raises `UnknownAgent`."""
-        target, user = as_agent_id(to), on_behalf_of.user_id if on_behalf_of else self.head.get("user")
-        catalog = self.services.catalog
+        target, catalog = as_agent_id(to), self.services.catalog
+        user, thread = self.head.get("user"), self.head.get("thread")
+        if on_behalf_of:
+            user, thread = on_behalf_of.user_id, on_behalf_of.thread_id
         agent = catalog.directory.agents.get(target.type) or await catalog.agent(target.type)
-        key = check_length(instance_key(agent, target.key, user), self.settings.max_key_length)
+        key = check_length(instance_key(agent, target.key, user, thread), self.settings.max_key_length)
         return target if key is target.key else AgentId(target.type, key)
 
 
@@ -187,10 +191,8 @@ def check_cycle(outbox: Outbox, chain: list[str], target: AgentId, name: str) ->
         )
 
 
-def change_conversation(head: Head, conversation: str, user: str | None) -> None:
+def change_conversation(head: Head, conversation: str, user: str | None, thread: str | None = None) -> None:
     head["conv"], head["hops"] = conversation, 0
     head.pop("spell", None)
     head.pop("turn", None)
-    head.pop("user", None)
-    if user:
-        head["user"] = user
+    set_user(head, user, thread)

@@ -12,21 +12,21 @@ from typing import Any
 from guild.core.codec import plain_json
 from guild.core.directory import Directory, subscribers
 from guild.core.durations import milliseconds
-from guild.core.envelope import BASE_FORMAT, Head, Reply, StoredQuestion
+from guild.core.envelope import BASE_FORMAT, Head, Reply, StoredQuestion, set_user
 from guild.core.ids import AgentId, derive_id, partition_of
 from guild.core.messages import DATA
 from guild.core.outcomes import FAILURE, FailureKind
 from guild.core.settings import Settings
+from guild.outbound import screens
 from guild.streams.effects import Effects, Value
 from guild.streams.keys import Keys
 
 Effect = Callable[["Batch"], Any]
 
-# What a client can receive for a request before its outcome. No message type has a bracket in its name.
-AGREED, CHUNK, RESET = "(agreed)", "(chunk)", "(reset)"
+# A client can receive this before a request's outcome, as it can a `CHUNK` or a `RESET`.
+AGREED = "(agreed)"
 
 _OUTCOMES_TTL_MS = 300_000
-_PIECES_KEPT = 10_000
 
 
 def failure_body(kind: FailureKind, message: str) -> bytes:
@@ -105,7 +105,7 @@ class Batch(Effects):
         written = plain_json(head)
         log = self._topics.get(topic) or self._topics.setdefault(topic, self.keys.topic_log(topic))
         self.add_message(log, source, written, body)
-        for agent, key in subscribers(self.directory, topic, source, head.get("user")):
+        for agent, key in subscribers(self.directory, topic, source, head.get("user"), head.get("thread")):
             if f"{agent}/{key}" != publisher:
                 self.deliver(agent, key, written, body)
 
@@ -174,20 +174,24 @@ class Batch(Effects):
             with self.if_latest(reply["id"], head["id"]):
                 self.delete(self.keys.once(reply["id"]))
 
-    def show(self, user: str, name: str, body: bytes, conversation: str, *, ends_turn: bool = False) -> None:
-        """Add an event to a user's log. Streamed pieces have a log of their own, which expires sooner."""
-        settings = self.settings
-        if name in (CHUNK, RESET):
-            log = self.keys.pieces(user), _PIECES_KEPT, settings.piece_ttl
-        else:
-            log = self.keys.events(user), settings.user_events_length, settings.user_events_ttl
-        self.add_event(*log, name, conversation, ends_turn, body)
+    def show(
+        self,
+        user: str,
+        thread: str | None,
+        name: str,
+        body: bytes,
+        conversation: str,
+        ends_turn: bool = False,
+    ) -> None:
+        screens.show(self, self.settings, user, thread, name, body, conversation, ends_turn)
 
     def open_question(self, question: StoredQuestion, timeout_ms: int) -> None:
         record = plain_json(question)
         self.put(self.keys.questions(question["user"]), question["id"], record)
         self.schedule(question["id"], timeout_ms, "question", question=question, timeout=timeout_ms)
-        self.show(question["user"], "(question)", record, question["conversation"])
+        self.show(
+            question["user"], question.get("thread"), screens.QUESTION, record, question["conversation"]
+        )
         if question["turn"]:
             self.pause_timer(question["turn"])
 
@@ -198,7 +202,16 @@ class Batch(Effects):
         """
         with self.if_claimed(question["id"]) as guard:
             self.drop(self.keys.questions(question["user"]), question["id"])
-            self.show(question["user"], "(question_closed)", plain_json(question), question["conversation"])
+            record = plain_json(question)
+            if name == DATA:
+                record = b'%b,"answer":%b}' % (record[:-1], body)
+            self.show(
+                question["user"],
+                question.get("thread"),
+                screens.QUESTION_CLOSED,
+                record,
+                question["conversation"],
+            )
             if question["turn"]:
                 self.resume_timer(question["turn"])
             if name:
@@ -262,16 +275,18 @@ class Batch(Effects):
             self.expire(stream, _OUTCOMES_TTL_MS)
 
 
-def new_head(message_id: str, name: str, user: str | None = None) -> Head:
+def new_head(message_id: str, name: str, user: str | None = None, thread: str | None = None) -> Head:
     """Make the head of a conversation's first message. The conversation takes that message's id."""
     head: Head = {"v": BASE_FORMAT, "id": message_id, "type": name, "conv": message_id}
     if user:
-        head["user"] = user
+        set_user(head, user, thread)
     return head
 
 
 def _outcome_head(reply: Reply, name: str, cause: Head, sender: str | None) -> Head:
-    head = new_head(derive_id(f"{reply['id']} outcome {cause['conv']}"), name, cause.get("user"))
+    head = new_head(
+        derive_id(f"{reply['id']} outcome {cause['conv']}"), name, cause.get("user"), cause.get("thread")
+    )
     head["conv"], head["parent"], head["re"] = cause["conv"], cause["id"], reply["id"]
     if sender:
         head["sender"] = sender

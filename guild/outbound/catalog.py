@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from guild.core.directory import AgentInfo, Directory, WorkerInfo, proxy_for
+from guild.core.directory import AgentInfo, Directory, WorkerInfo, proxy_for, read_agent, stored_agent
 from guild.core.errors import InvalidValue, NotFound
 from guild.core.settings import Settings
 from guild.streams.broker import Broker
@@ -94,12 +94,15 @@ class Catalog:
             edit = Edit(self.about.model_copy(deep=True))
             change(self.directory, edit)
             agents = {
-                agent_id: info.model_dump_json().encode() if info else b""
+                agent_id: stored_agent(info) if info else b""
                 for agent_id, info in edit.agents.items()
                 if info != self.directory.agents.get(agent_id)
             }
             if self.version and not agents and edit.about == self.about:
                 return None
+            for agent_id, info in edit.about.retired.items():
+                if info.scope == "thread":
+                    edit.about.retired[agent_id] = AgentInfo.model_validate_json(stored_agent(info))
             reply = await self._broker.declare(
                 version=self.version,
                 new_version=secrets.token_hex(8),
@@ -116,7 +119,7 @@ class Catalog:
         stored = await self._broker.read_directory()
         self.generation, self.version = stored.generation, stored.version
         self.about = About.model_validate_json(stored.about or b"{}")
-        self.directory = Directory(map(AgentInfo.model_validate_json, stored.agents))
+        self.directory = Directory(map(read_agent, stored.agents))
         if not self._own_settings:
             self.settings = Settings.model_validate(self.about.settings, extra="ignore")
         self.on_change()

@@ -27,13 +27,18 @@ _callbacks: set[asyncio.Future[Any]] = set()
 
 
 def find_speakers(
-    directory: Directory, protocol: Protocol | str, message: object, user: str | None, besides: str | None
+    directory: Directory,
+    protocol: Protocol | str,
+    message: object,
+    user: str | None,
+    besides: str | None,
+    thread: str | None = None,
 ) -> list[AgentId]:
     if isinstance(protocol, Protocol):
         name = message.type if isinstance(message, RawMessage) else wire_name(type(message))
         if name not in (names := [wire_name(request) for request in protocol.requests]):
             raise ProtocolError(f"{name} is not part of {protocol.name!r}. Send one of {', '.join(names)}.")
-    found, differing = speakers(directory, protocol, user, besides)
+    found, differing = speakers(directory, protocol, user, besides, thread)
     if differing:
         get_logger().warning(
             "Some agents speak this protocol with another digest, and were left out",

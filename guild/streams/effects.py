@@ -80,12 +80,46 @@ class Effects:
         self.size += len(body)
 
     def add_event(
-        self, log: str, length: int, ttl: float, name: str, conversation: str, ends: bool, body: bytes
+        self,
+        log: str,
+        length: int,
+        ttl: float,
+        name: str,
+        conversation: str,
+        ends: bool,
+        body: bytes,
+        thread: str,
     ) -> None:
         """Add to a capped log that expires after `ttl` seconds, and that clients may follow."""
         ttl_ms, flag = str(int(ttl * 1000) or 1), "1" if ends else "0"
-        self.args += (8, "event", self.index(log), str(length), ttl_ms, name, conversation, flag, body)
+        self.args += (
+            9,
+            "event",
+            self.index(log),
+            str(length),
+            ttl_ms,
+            name,
+            conversation,
+            flag,
+            body,
+            thread,
+        )
         self.size += len(body)
+
+    def transcribe(self, transcript: str, length: int, size: int, ttl: float, abridged: bytes) -> None:
+        """Enter the event that was just added into a transcript, with another body if one is given."""
+        self.args += (
+            6,
+            "transcribe",
+            self.index(transcript),
+            length,
+            size,
+            str(int(ttl * 1000) or 1),
+            abridged or "",
+        )
+
+    def seed_transcript(self, transcript: str, newest_first: Sequence[bytes]) -> None:
+        self._add("seed", transcript, *newest_first)
 
     def remove_entries(self, stream: str, ids: Sequence[Value]) -> None:
         self._add_many("XDEL", stream, ids)
@@ -117,6 +151,13 @@ class Effects:
     def stamp(self, key: str, field: str) -> None:
         """Set a field to the guild's time."""
         self._add("stamp", key, field)
+
+    def stamp_latest(self, key: str, field: str) -> None:
+        """Set a field to the guild's time in microseconds."""
+        self._add("stamp_latest", key, field)
+
+    def put_if_new(self, key: str, field: str, value: Value) -> None:
+        self._add("HSETNX", key, field, value)
 
     def add_member(self, key: str, member: str) -> None:
         self._add("SADD", key, member)
@@ -207,6 +248,10 @@ class Effects:
 
     def if_different(self, key: str, field: str, value: Value) -> AbstractContextManager[int]:
         return self._guard("differs", key, field, value)
+
+    def if_fits(self, key: str, field: str, most: int) -> AbstractContextManager[int]:
+        """Run the block if a hash has this field, or has fewer than `most` fields."""
+        return self._guard("fits", key, field, str(most))
 
     def if_exists(self, key: str) -> AbstractContextManager[int]:
         return self._guard("exists", key)

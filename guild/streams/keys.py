@@ -116,6 +116,18 @@ class Keys:
         """Hash of question id to question, while it is open."""
         return f"{self.prefix}questions:{_digest(user)}"
 
+    def transcript(self, thread_key: str) -> str:
+        """Hash with a thread's bounded transcript, expiring `transcript_ttl` after its last entry."""
+        return f"{self.prefix}transcript:{_digest(thread_key)}"
+
+    def threads(self, user: str) -> str:
+        """Hash of thread id to when it was last used (µs), until the thread is deleted."""
+        return f"{self.prefix}threads:{_digest(user)}"
+
+    def titles(self, user: str) -> str:
+        """Hash of thread id to title, expiring `transcript_ttl` after the last use of any thread."""
+        return f"{self.prefix}titles:{_digest(user)}"
+
     def outcomes(self, client: str) -> str:
         """Stream of a client's answers (request id, type, body), trimmed as it reads. Expires in minutes."""
         return f"{self.prefix}outcomes:{client}"

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ from guild.core.ids import DEFAULT_KEY, derive_id
 from guild.core.messages import encode
 from guild.core.outcomes import FAILURE
 from guild.core.sessions import SessionRecord, other
+from guild.core.threads import split_key
 from guild.outbound.batch import Batch, Effect, failure_body, new_head
 from guild.outbound.clock import Clock
 from guild.outbound.declarations import Hosting
@@ -152,7 +153,10 @@ def _wake_line(timer_id: str, batch: Batch) -> None:
 def _deliver(timer_id: str, data: dict[str, Any], batch: Batch) -> None:
     batch.remove_timer(timer_id)
     batch.drop_member(batch.keys.delayed(data["head"]["conv"]), timer_id)
-    batch.deliver(data["agent"], data["key"], data["head"], data["body"].encode())
+    user, thread = split_key(data["key"])
+    # A message for an instance of a deleted thread would bring it back, where `forget` could not find it.
+    with batch.if_fits(batch.keys.threads(user), thread, 0) if thread else nullcontext():
+        batch.deliver(data["agent"], data["key"], data["head"], data["body"].encode())
 
 
 def _give_outcome(data: dict[str, Any], batch: Batch) -> None:

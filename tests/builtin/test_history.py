@@ -50,7 +50,9 @@ def add(history, role, content, conversation, *, at=NOON, props=ROOMY):
 
 
 def read(history):
-    return ChatRequest.model_validate_json(encode(chat_request("ann", "", history), Settings())[1]).history
+    return ChatRequest.model_validate_json(
+        encode(chat_request("ann", None, "", history), Settings())[1]
+    ).history
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -68,7 +70,7 @@ def test_what_the_proxy_writes_is_what_the_models_would(said, content):
 
     request = ChatRequest(user_id="ann", text=as_text(content), content=as_parts(content), history=entries)
     request = ChatRequest.model_validate(request.model_dump())  # The proxy sets every field.
-    assert encode(chat_request("ann", content, history), Settings()) == encode(request, Settings())
+    assert encode(chat_request("ann", None, content, history), Settings()) == encode(request, Settings())
 
     codec = codec_for(ProxyState)
     turns = [Turn(Deferred(message_id="m", conversation_id="c"), content, "desk", "r", 7)]

@@ -4,7 +4,8 @@ import pytest
 
 from guild import AgentId, GuildError, Settings, TopicId
 from guild.core.durations import seconds
-from guild.core.ids import check_user_id, derive_id, partition_of
+from guild.core.ids import derive_id, partition_of
+from guild.core.threads import check_user_id
 
 
 def test_an_id_splits_at_its_first_slash():

@@ -11,7 +11,7 @@ import guild
 EXPORTS = {
     "guild": """
     Agent AgentBuilder AgentId AgentInfo AgentMetadata AgentSpec AlertLevel AnswerStream AskTimeout
-    BaseAgent BaseAgentProps BlockingGuild BoundDialogue BrokerError Busy Cancelled ChatRequest Chunk
+    BaseAgent BaseAgentProps BlockingGuild BoundDialogue BrokerError Busy Cancelled Changed ChatRequest Chunk
     ContentPart Context CursorExpired DeadLetter Deadlock Deferred DefinitionError Dialogue DialogueClosed
     DialogueError DialogueExpired Directory Edge Failure FilePart Forwarded Gathered Guild GuildBuilder
     GuildError GuildSpec HandlerTimeout HistoryEntry ImagePart InvalidMessage InvalidValue LLMAgent
@@ -21,7 +21,8 @@ EXPORTS = {
     RoutedAgent
     Seconds SendUncertain Session Settings SpecError StaleMove StateError StateMap StepTimeout
     Subscription Superseded
-    SystemAlert TextFormat TextPart TopicEvent TopicId Unavailable UnknownAgent User UserChatRequest
+    SystemAlert TextFormat TextPart Thread ThreadInfo TopicEvent TopicId Transcript TranscriptEntry
+    Unavailable UnknownAgent User UserChatRequest
     UserChatResponse UserEvent UserMessage UserProxyAgent UserProxyAgentProps WorkerInfo chit_chat cron
     event every message_handler message_type negotiation on_guild_start query resource rpc
 """,
@@ -42,7 +43,10 @@ MEMBERS = {
     wait_idle
 """,
     "User": """
-    answer ask cancel events forget history questions send turns
+    answer ask cancel clear events forget history questions send thread threads transcript turns
+""",
+    "Thread": """
+    ask cancel clear delete history rename send transcript turns
 """,
     "Context": """
     agree ask ask_anyone ask_user attempt broadcast cancel compensate
@@ -50,7 +54,7 @@ MEMBERS = {
     directory emit flush forward
     gather idempotency_key in_reply_to logger message_id now patched publish reply resume_dialogue route send
     sender settings show sleep sleep_until
-    start_dialogue start_dialogues step stream tell_user topic user_id uuid
+    start_dialogue start_dialogues step stream tell_user thread_id topic user_id uuid
     wait_for
 """,
     "BaseAgent": """
@@ -64,7 +68,8 @@ MEMBERS = {
     set_scope set_state_ttl set_user_facing
 """,
     "GuildBuilder": """
-    add_agent_spec add_import_path add_resource add_route build_spec from_file set_description set_env_file
+    add_agent_spec add_import_path add_limit add_resource add_route build_spec from_file set_description
+    set_env_file
     set_id set_name
     set_revision set_settings
 """,

@@ -36,7 +36,7 @@ async def compensate(checkpoints: Checkpoints, to: AgentId | str, message: objec
 
     def keep_message(entry: Entry) -> None:
         head = outbox.child_head(outbox.id_of(entry.slot), name)
-        change_conversation(head, head["id"], outbox.head.get("user"))
+        change_conversation(head, head["id"], head.get("user"), head.get("thread"))
         entry.undo = {"agent": target.type, "key": target.key, "head": head, "body": body.decode()}
 
     call = "compensate", f"{name} to {target}", digest_of(message)
@@ -114,12 +114,14 @@ async def gather(
 async def speakers(checkpoints: Checkpoints, protocol: Protocol | str, message: object) -> list[AgentId]:
     """The other agents that speak a protocol. A replay gets the same ones, whoever has joined since."""
     catalog, own = checkpoints.services.catalog, checkpoints.instance.agent_id
-    user = checkpoints.delivery.head.get("user")
+    user, thread = checkpoints.delivery.head.get("user"), checkpoints.delivery.head.get("thread")
 
     async def look() -> list[str] | str:
         await catalog.refresh()
         try:
-            return list(map(str, gathering.find_speakers(catalog.directory, protocol, message, user, own)))
+            return list(
+                map(str, gathering.find_speakers(catalog.directory, protocol, message, user, own, thread))
+            )
         except NoSpeakers as error:
             return str(error)
 

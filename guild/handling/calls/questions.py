@@ -9,9 +9,10 @@ from guild.core.codec import codec_for
 from guild.core.durations import Duration, milliseconds
 from guild.core.envelope import StoredQuestion
 from guild.core.errors import AskTimeout, Cancelled, InvalidMessage, InvalidValue
-from guild.core.ids import check_text, check_user_id
+from guild.core.ids import check_text
 from guild.core.messages import check_size
 from guild.core.outcomes import FAILURE, UserAnswer, unwrap
+from guild.core.threads import check_user_id
 from guild.handling.calls.cancelling import cancelled_in_turn
 from guild.handling.calls.screens import user_of
 from guild.handling.checkpoints import Checkpoints
@@ -143,6 +144,8 @@ async def _open(
         slot=entry.slot,
         turn=head.get("turn") if entry.target == head.get("user") else None,
     )
+    if entry.target == head.get("user") and "thread" in head:
+        question["thread"] = head["thread"]
     if race is not None:
         question["race"] = race
     effects.append(partial(Batch.open_question, question=question, timeout_ms=timeout_ms))

@@ -1,17 +1,28 @@
 """The calls that reach people's screens: messages, events and streamed pieces of an answer."""
 
 import asyncio
+from functools import partial
+from operator import methodcaller
 
-from guild.core.envelope import Head
+from guild.core.envelope import Head, set_user
 from guild.core.errors import InvalidMessage, InvalidValue
-from guild.core.ids import check_length, check_text, check_user_id
+from guild.core.ids import check_length, check_text
 from guild.core.messages import check_size, encode
 from guild.core.outcomes import Deferred
-from guild.core.users import SystemAlert, UserChatRequest, UserChatResponse, UserMessage
+from guild.core.threads import check_user_id, split_key, thread_key
+from guild.core.users import (
+    ClearThread,
+    EarlierHistory,
+    SystemAlert,
+    UserChatRequest,
+    UserChatResponse,
+    UserMessage,
+)
 from guild.handling.interfaces import InstanceAccess
 from guild.handling.mailbox import Delivery
 from guild.handling.outbox import Outbox
-from guild.outbound.batch import CHUNK, RESET, Batch, Effect
+from guild.outbound.batch import Batch, Effect
+from guild.outbound.screens import CHUNK, RESET, announce_change, seed_transcript
 
 _PIECES_AHEAD = 256
 _SHOWN = (UserChatResponse, UserMessage, UserChatRequest, SystemAlert)
@@ -38,20 +49,44 @@ async def tell_user(outbox: Outbox, message: object, user_id: str | None) -> Non
     slot, new = outbox.admit("tell_user", f"{name} to {user}", body)
     if new:
         head = outbox.child_head(outbox.id_of(slot), name)
-        head["user"] = user
-        outbox.effects.append(lambda batch: batch.deliver(proxy.id, user, head, body))
+        set_user(head, user, head.get("thread") if user == head.get("user") else None)
+        key = thread_key(user, head.get("thread"))
+        outbox.effects.append(lambda batch: batch.deliver(proxy.id, key, head, body))
 
 
 def show(outbox: Outbox, message: object, ends: Deferred | None) -> None:
-    if not isinstance(message, _SHOWN):
+    user, thread = user_of(outbox, None), _thread_of(outbox)
+    effect: Effect
+    if isinstance(message, _SHOWN):
+        name, body = encode(message, outbox.settings)
+        conversation = ends.conversation_id if ends else outbox.head["conv"]
+        if not isinstance(conversation, str):
+            raise InvalidValue(f"{ends} names no conversation. Give ends= what ctx.defer() returned.")
+        effect = methodcaller("show", user, thread, name, body, conversation, bool(ends))
+    elif isinstance(message, ClearThread):
+        name, body, effect = "clear", b"", partial(_clear, user, thread)
+    elif isinstance(message, EarlierHistory):
+        # This is not a numbered call, so that the ids of the proxy's sends are the same without it.
+        if not thread:
+            outbox.effects.append(lambda batch: seed_transcript(batch, batch.settings, user, message.entries))
+        return
+    else:
         raise InvalidMessage(f"show takes one of the user message types, not {type(message)}.")
-    user, (name, body) = user_of(outbox, None), encode(message, outbox.settings)
-    conversation = ends.conversation_id if ends else outbox.head["conv"]
-    if not isinstance(conversation, str):
-        raise InvalidValue(f"{ends} names no conversation. Give ends= what ctx.defer() returned.")
     _, new = outbox.admit("show", name, body)
     if new:
-        outbox.effects.append(lambda batch: batch.show(user, name, body, conversation, ends_turn=bool(ends)))
+        outbox.effects.append(effect)
+
+
+def _thread_of(outbox: Outbox) -> str | None:
+    """A proxy shows things in its own thread, whichever of the user's threads has caused them."""
+    agent, _, key = outbox.address.partition("/")
+    info = outbox.services.catalog.directory.agents.get(agent)
+    return split_key(key)[1] if info and info.proxy else outbox.head.get("thread")
+
+
+def _clear(user: str, thread: str | None, batch: Batch) -> None:
+    batch.delete(batch.keys.transcript(thread_key(user, thread)))
+    announce_change(batch, batch.settings, user, thread)
 
 
 async def stream(outbox: Outbox, delivery: Delivery, instance: InstanceAccess, text: str) -> None:
@@ -81,7 +116,7 @@ def reset_pieces(outbox: Outbox) -> list[Effect]:
 def _piece(head: Head, name: str, body: bytes) -> Effect:
     def show(batch: Batch) -> None:
         if head["stream"] == "user" and "user" in head:
-            batch.show(head["user"], name, body, head["conv"])
+            batch.show(head["user"], head.get("thread"), name, body, head["conv"])
         elif (reply := head.get("reply")) and "client" in reply:
             batch.tell_client(reply, name, body)
 

@@ -49,7 +49,7 @@ async def send(
             _act_for(head, on_behalf_of)
             head["stream"] = "user"
         elif detach:
-            change_conversation(head, message_id, outbox.head.get("user"))
+            change_conversation(head, message_id, head.get("user"), head.get("thread"))
         if delay_ms:
             head["hops"], head["spell"] = 0, message_id
         if answer_to:
@@ -160,6 +160,7 @@ def defer(outbox: Outbox) -> Deferred:
         message_id=head["id"],
         conversation_id=head["conv"],
         user_id=head.get("user", ""),
+        thread_id=head.get("thread", ""),
         type=head["type"],
         address=orjson.dumps(head["reply"]).decode() if "reply" in head else "",
     )
@@ -170,7 +171,7 @@ def reply(outbox: Outbox, blueprint: Blueprint, deferred: Deferred, answer: obje
         address: Reply = orjson.loads(deferred.address)
         name, body = encode(answer, outbox.settings, answer=True)
         check_answer(blueprint, deferred.type, name)
-        cause = new_head(deferred.message_id, name, deferred.user_id)
+        cause = new_head(deferred.message_id, name, deferred.user_id, deferred.thread_id)
         cause["conv"], sender = deferred.conversation_id, outbox.address
         _, new = outbox.admit("reply", address["id"], body)
         if new:
@@ -191,5 +192,5 @@ def _hand_on(outbox: Outbox) -> None:
 
 
 def _act_for(head: Head, deferred: Deferred) -> None:
-    change_conversation(head, deferred.conversation_id, deferred.user_id)
+    change_conversation(head, deferred.conversation_id, deferred.user_id, deferred.thread_id)
     head["parent"] = deferred.message_id

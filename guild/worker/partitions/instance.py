@@ -270,9 +270,8 @@ class Instance:
         return self.inbox.feed.heard_at if self.inbox.feed else None
 
     def was_inherited(self, delivery: Delivery) -> bool:
-        return delivery.arrived_ms <= self.inbox.taken_at_ms or bool(
-            delivery.progress and delivery.progress.journal
-        )
+        checkpoints = self.run.checkpoints if self.run else None
+        return delivery.arrived_ms <= self.inbox.taken_at_ms or bool(checkpoints and checkpoints.resumed)
 
     def vacate_slot(self, *, may_unload: bool) -> None:
         """While a handler waits, its message does not count against the read-ahead either."""

@@ -10,6 +10,7 @@
 --include clock
 --include notify
 --include pause
+--include transcript
 --include types
 local META, WRITER, TIMERS, TIMER_DATA, SIGNALS, NEWS, WAITING, CANCELLED, LEASES = unpack(KEYS, 1, 9)
 
@@ -76,6 +77,10 @@ function guards.differs(hash, field, value)
   return redis.call('HGET', hash, field) ~= value
 end
 
+function guards.fits(hash, field, most)
+  return redis.call('HGET', hash, field) or redis.call('HLEN', hash) < tonumber(most)
+end
+
 function guards.exists(key)
   return redis.call('EXISTS', key) == 1
 end
@@ -118,8 +123,39 @@ local function append(log, length, ttl, ...)
   notify_later(NEWS, string.match(log, '}:(.*)'))
 end
 
-function effects.event(log, length, ttl, name, conversation, ends, body)
-  append(log, length, ttl, 'type', name, 'conversation', conversation, 'ends', ends, 'body', body)
+local last_event
+
+function effects.event(log, length, ttl, name, conversation, ends, body, thread)
+  last_event = { 'type', name, 'conversation', conversation, 'ends', ends, 'body', body }
+  if thread ~= '' then
+    last_event[9], last_event[10] = 'thread', thread
+  end
+  append(log, length, ttl, unpack(last_event))
+end
+
+-- A turn's answer replaces its draft. An alert that ends it leaves the draft as an entry.
+function effects.transcribe(key, most, most_bytes, ttl, abridged)
+  local _, name, _, conversation, _, ends, _, body = unpack(last_event)
+  local function add(kind, ending, text)
+    local entry = table.concat({ digits(guild_time(META)), kind, conversation, ending, text }, ' ')
+    transcript.add(key, most, most_bytes, entry)
+  end
+  if name == '(chunk)' then
+    transcript.extend_draft(key, conversation, most_bytes / 4, body)
+  elseif name == '(reset)' then
+    transcript.take_draft(key, conversation)
+  else
+    local draft = ends == '1' and transcript.take_draft(key, conversation) or ''
+    if draft ~= '' and name == 'SystemAlert' then
+      add('(stopped)', '0', draft)
+    end
+    add(name, ends, abridged == '' and body or abridged)
+  end
+  redis.call('PEXPIRE', key, ttl)
+end
+
+function effects.seed(key, ...)
+  transcript.seed(key, { ... })
 end
 
 function effects.outcome(log, ttl, name, body)
@@ -176,6 +212,15 @@ end
 
 function effects.stamp(hash, field)
   redis.call('HSET', hash, field, digits(guild_time(META)))
+end
+
+-- No two stamps of one script are equal, so the hash's fields can be put in order.
+local stamps = 0
+
+function effects.stamp_latest(hash, field)
+  local time, skew = redis.call('TIME'), guild_time(META) - server_time()
+  stamps = math.max(stamps + 1, (time[1] * 1000 + skew) * 1000 + time[2])
+  redis.call('HSET', hash, field, digits(stamps))
 end
 
 -- Writes a field of a live journal once, with the time in front, and wakes its handler. The count

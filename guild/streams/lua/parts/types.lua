@@ -4,7 +4,7 @@ local TYPES = {
   meta = 'hash', directory = 'hash', workers = 'hash', leases = 'hash', ['timer-data'] = 'hash',
   schedule = 'hash', waiting = 'hash', counts = 'hash', state = 'hash', progress = 'hash',
   journal = 'hash', session = 'hash', questions = 'hash', ['waiting-at'] = 'hash', map = 'hash',
-  early = 'hash',
+  early = 'hash', transcript = 'hash', threads = 'hash', titles = 'hash',
   heartbeats = 'zset', timers = 'zset', cancelled = 'zset', topics = 'zset', ['kept-for'] = 'zset',
   permits = 'zset', line = 'zset',
   inbox = 'stream', dead = 'stream', handled = 'stream', signals = 'stream', news = 'stream',
