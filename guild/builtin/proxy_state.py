@@ -53,7 +53,6 @@ def chat_request(
         "user_id": user_id,
         "text": text_of(content),
         "content": [{"type": "text", "text": content}] if isinstance(content, str) else content,
+        "thread_id": thread_id,
     }
-    if thread_id:
-        fields["thread_id"] = thread_id
     return RawMessage(ChatRequest.__name__, _Payload(fields, history or History()))

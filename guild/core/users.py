@@ -101,10 +101,10 @@ class ChatRequest(BaseModel):
     user_id: str
     text: str
     content: list[ContentPart] = Field(default_factory=list)
-    history: list[HistoryEntry] = Field(default_factory=list)
-    """Earlier entries only, oldest first."""
     thread_id: SkipJsonSchema[str | None] = None  # A protocol's digest follows the schema, and must stay.
     """None in the main thread."""
+    history: list[HistoryEntry] = Field(default_factory=list)
+    """Earlier entries only, oldest first."""
 
 
 class UserChatResponse(BaseModel):
