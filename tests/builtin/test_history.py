@@ -56,8 +56,8 @@ def read(history):
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=60)
-@given(st.lists(sayings, max_size=4), contents)
-def test_what_the_proxy_writes_is_what_the_models_would(said, content):
+@given(st.lists(sayings, max_size=4), contents, st.sampled_from([None, "trip"]), st.booleans())
+def test_what_the_proxy_writes_is_what_the_models_would(said, content, thread, transcribed):
     history, entries = History(), []
     for role, each, text_format, at in said:
         history.add(role, each, text_format, at=at, conversation_id="c", props=ROOMY)
@@ -68,16 +68,20 @@ def test_what_the_proxy_writes_is_what_the_models_would(said, content):
             )
         )
 
-    request = ChatRequest(user_id="ann", text=as_text(content), content=as_parts(content), history=entries)
+    request = ChatRequest(
+        user_id="ann", thread_id=thread, text=as_text(content), content=as_parts(content), history=entries
+    )
     request = ChatRequest.model_validate(request.model_dump())  # The proxy sets every field.
-    assert encode(chat_request("ann", None, content, history), Settings()) == encode(request, Settings())
+    assert encode(chat_request("ann", thread, content, history), Settings()) == encode(request, Settings())
 
     codec = codec_for(ProxyState)
     turns = [Turn(Deferred(message_id="m", conversation_id="c"), content, "desk", "r", 7)]
-    stored = codec.dump(ProxyState(turns, NOON, history), Settings())
+    state = ProxyState(turns=turns, reminder_due=NOON, transcribed=transcribed, history=history)
+    stored = codec.dump(state, Settings())
     loaded = codec.load(stored)
     assert list(orjson.loads(stored)) == list(ProxyState.__slots__)
     assert (read(loaded.history), loaded.turns, loaded.reminder_due) == (entries, turns, NOON)
+    assert loaded.transcribed is transcribed
 
 
 def test_an_answer_goes_with_its_question_and_gives_back_its_room():
