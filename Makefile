@@ -4,15 +4,15 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTHONS := $(or $(PYTHON),python3 python3.14 python3.13 python3.12 python3.11 python)
 
-export PATH := $(CURDIR)/.tools/redis/bin:$(PATH)
+export PATH := $(CURDIR)/.tools/redis/bin:$(CURDIR)/.tools/node/bin:$(PATH)
 
-.PHONY: run test check lint test-llm server
+.PHONY: run test check lint test-llm server node
 .NOTPARALLEL:
 
 run: .venv/.installed server
 	@$(BIN)/python agents/demo.py
 
-test: lint server
+test: lint server node
 	$(BIN)/pytest -n 2
 
 # The quick loop: all but the tests that start a process, such as Redis or a worker.
@@ -35,6 +35,10 @@ test-llm: .venv/.installed-dev .tools/llm/.installed server
 
 server:
 	@sh broker/install.sh
+
+# Only tests need Node.
+node:
+	@sh typescript/install-node.sh
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) -e .
