@@ -8,9 +8,11 @@ from typing import Annotated
 from fastapi import Depends
 from starlette.requests import HTTPConnection
 
-from guild.client.users import User, with_strict_keys
+from guild.client.users import Thread, User, with_strict_keys
 from guild.core.directory import Directory
 from guild.core.errors import InvalidValue
+from guild.core.threads import check_thread_id
+from guild.core.users import Question
 from guild.gateway.access import Access
 from guild.gateway.identity import Identity, SignIn, unauthorized
 from guild.gateway.limits import Limits, Rates, Sockets
@@ -50,25 +52,37 @@ class Caller:
     user: User
     directory: Directory
 
+    def thread(self, thread_id: str | None) -> Thread | User:
+        """One of the caller's own threads. The user stands for the main one."""
+        return self.user if thread_id is None else self.user.thread(thread_id)
+
+    async def questions(self, thread_id: str | None) -> list[Question]:
+        """The open ones of a thread, or with None of all threads."""
+        if thread_id is None:
+            return await self.user.questions()
+        check_thread_id(thread_id)
+        return [each for each in await self.user.questions() if each.thread_id == thread_id]
+
     async def send(self, chat: Chat, idempotency_key: str | None) -> Accepted:
-        await self._check_queue()
-        receipt = await self.user.send(chat.message(), idempotency_key=idempotency_key)
+        thread = await self._with_room(chat.thread)
+        receipt = await thread.send(chat.message(), idempotency_key=idempotency_key)
         return Accepted(message_id=receipt.message_id, conversation_id=receipt.conversation_id)
 
     async def ask(self, chat: Chat, idempotency_key: str | None) -> Reply:
-        await self._check_queue()
-        return Reply.of(await self.user.ask(chat.message(), idempotency_key=idempotency_key))
+        thread = await self._with_room(chat.thread)
+        return Reply.of(await thread.ask(chat.message(), idempotency_key=idempotency_key))
 
-    async def _check_queue(self) -> None:
-        """Refuse a turn if the user has too many queued.
+    async def _with_room(self, thread_id: str | None) -> Thread | User:
+        """The thread, unless it has too many turns queued.
 
         The proxy keeps the count, so the limit holds across gateways, but misses messages that the proxy has
         yet to read.
         """
-        most = self.gateway.limits.max_queued_turns
-        if len(await self.user.turns()) > most:
+        thread, most = self.thread(thread_id), self.gateway.limits.max_queued_turns
+        if len(await thread.turns()) > most:
             detail = f"Too many of your messages are waiting: the limit is {most}. Wait, or cancel them."
             raise Rejected(429, "too_many_turns", detail, retry_after=1)
+        return thread
 
 
 async def _gateway_of(connection: HTTPConnection) -> Gateway:

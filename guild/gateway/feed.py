@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from guild.client.log_reader import LogReader
+from guild.client.users import events_for_screens
 from guild.core.errors import GuildError
 from guild.core.users import UserEvent
 from guild.gateway.caller import Caller
@@ -30,6 +31,8 @@ class Feed:
     caller: Caller
     events: LogReader[UserEvent]
     ready: Frame
+    thread: str | None
+    """The one thread to follow, or None for all."""
 
     async def write_frames(self, write: Write) -> Problem:
         """Write frames until there can be no more, tell the client why, and return that reason."""
@@ -38,7 +41,8 @@ class Feed:
         try:
             async with asyncio.timeout(None if expires_at is None else expires_at - time.time()):
                 while True:
-                    await write(event_frame(await anext(self.events)))
+                    if self._wants(event := await anext(self.events)):
+                        await write(event_frame(event))
                     # A page of events is written without one wait, while other users' sockets stand by.
                     await asyncio.sleep(0)
         except ClientGone:
@@ -50,16 +54,20 @@ class Feed:
         await write(error_frame(problem))
         return problem
 
+    def _wants(self, event: UserEvent) -> bool:
+        # The change that says that the user was forgotten names no thread, and concerns them all.
+        return self.thread in (None, event.thread_id) or (event.kind == "changed" and not event.thread_id)
+
 
 @asynccontextmanager
-async def open_feed(caller: Caller, after: str | None) -> AsyncIterator[Feed]:
+async def open_feed(caller: Caller, after: str | None, thread: str | None) -> AsyncIterator[Feed]:
     """Open a user's feed. Errors are raised before the first byte, so they can still be an HTTP status."""
     user = caller.user
     with caller.gateway.sockets.hold(user.id):
-        async with aclosing(user.events(after or None)) as events:
+        async with aclosing(events_for_screens(user, after or None)) as events:
             # The cursor first: a question that opens in between then comes twice, and not never.
             cursor = await events.start()
-            yield Feed(caller, events, ready_frame(user.id, cursor, await user.questions()))
+            yield Feed(caller, events, ready_frame(user.id, cursor, await caller.questions(thread)), thread)
 
 
 def error_frame(problem: Problem) -> Frame:

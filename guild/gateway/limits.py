@@ -23,7 +23,7 @@ class Limits(BaseModel):
     burst: int = Field(default=50, ge=1)
     """Requests and frames that a user who has been quiet may send at once."""
     max_queued_turns: int = Field(default=20, ge=0)
-    """A user's turns that may wait behind the open one."""
+    """Turns that may wait behind the open one, in each of a user's threads."""
     max_sockets: int = Field(default=10, ge=1)
     """WebSockets and event streams per user."""
     slow_client_timeout: Seconds = 30.0

@@ -64,6 +64,8 @@ def problem_for(error: Exception) -> Problem:
             return Problem(status=422, code="invalid", detail=_explain(error.errors()))
         case errors.LimitExceeded(limit="max_message_bytes"):
             return Problem(status=413, code="too_large", detail=str(error))
+        case errors.LimitExceeded(limit="max_threads"):
+            return Problem(status=422, code="too_many_threads", detail=str(error))
         case errors.Overloaded():
             detail = "The guild has too much work waiting. Try again later."
             return Problem(status=503, code="overloaded", detail=detail, retry_after=5)

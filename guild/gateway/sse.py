@@ -19,10 +19,11 @@ class EventStream(StreamingResponse):
 
     media_type = "text/event-stream"
 
-    def __init__(self, caller: Caller, after: str | None, status_code: int = 200) -> None:
+    def __init__(self, caller: Caller, after: str | None, thread: str | None, status_code: int = 200) -> None:
         super().__init__((), status_code, {"X-Accel-Buffering": "no"})
         self._caller = caller
         self._after = after
+        self._thread = thread
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         caller, dropped = self._caller, False
@@ -42,7 +43,7 @@ class EventStream(StreamingResponse):
                 await asyncio.sleep(caller.gateway.limits.keepalive)
                 await write(b":\n\n")
 
-        async with open_feed(caller, self._after) as feed:
+        async with open_feed(caller, self._after, self._thread) as feed:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             await until_one_ends(
                 feed.write_frames(lambda frame: write(_encode(frame))),

@@ -8,7 +8,7 @@ from guild.core.errors import GuildError, InvalidMessage
 from guild.gateway.caller import Caller, ThisCaller
 from guild.gateway.feed import ClientGone, Feed, deliver, error_frame, open_feed, until_one_ends
 from guild.gateway.problems import Rejected, problem_for
-from guild.gateway.schemas import COMMAND, AnswerCommand, ChatCommand, Frame
+from guild.gateway.schemas import COMMAND, AnswerCommand, CancelCommand, ChatCommand, Frame
 
 _SUBPROTOCOL = "guild"
 
@@ -16,17 +16,20 @@ router = APIRouter()
 
 
 @router.websocket("/v1/ws")
-async def serve_socket(socket: WebSocket, caller: ThisCaller, after: str | None = None) -> None:
-    async with open_feed(caller, socket.headers.get("last-event-id") or after) as feed:
+async def serve_socket(
+    socket: WebSocket, caller: ThisCaller, after: str | None = None, thread: str | None = None
+) -> None:
+    async with open_feed(caller, socket.headers.get("last-event-id") or after, thread) as feed:
         await socket.accept(_SUBPROTOCOL if _SUBPROTOCOL in socket.scope.get("subprotocols", ()) else None)
-        connection = _Connection(socket, caller)
+        connection = _Connection(socket, caller, thread)
         await until_one_ends(connection.send_events(feed), connection.run_commands())
 
 
 class _Connection:
-    def __init__(self, socket: WebSocket, caller: Caller) -> None:
+    def __init__(self, socket: WebSocket, caller: Caller, thread: str | None) -> None:
         self._socket = socket
         self._caller = caller
+        self._defaults = {"thread": thread}
 
     async def send_events(self, feed: Feed) -> None:
         problem = await feed.write_frames(self._write)
@@ -59,13 +62,13 @@ class _Connection:
 
     async def _obey(self, sent: object) -> Frame:
         caller = await self._caller.gateway.admit(self._caller.identity)
-        command = COMMAND.validate_python(sent)
+        command = COMMAND.validate_python(self._defaults | sent if isinstance(sent, dict) else sent)
         if isinstance(command, ChatCommand):
             return dict(await caller.send(command, command.idempotency_key))
         if isinstance(command, AnswerCommand):
             await caller.user.answer(command.question_id, command.value)
-        else:
-            await caller.user.cancel()
+        elif isinstance(command, CancelCommand):
+            await caller.thread(command.thread).cancel()
         return {}
 
     async def _write(self, frame: Frame) -> None:

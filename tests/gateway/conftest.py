@@ -23,6 +23,7 @@ class Notes(BaseModel):
 class Desk(Agent):
     """Does what the first word says, and echoes anything else."""
 
+    scope = "thread"
     state: Notes
 
     @rpc

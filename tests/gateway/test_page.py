@@ -111,7 +111,7 @@ async def test_what_is_written_stays_text_and_what_is_refused_is_kept(browser, g
         page = await browser.open(site.url)
         await page.get_by_label("Token").fill("not.a.token")
         await page.keyboard.press("Enter")
-        await expect(page.get_by_role("alert")).to_contain_text("not valid")
+        await expect(page.get_by_role("alert")).to_contain_text("The token is malformed")
         await say(page, token_for("alice"))
         await expect(page.get_by_label("Message")).to_be_focused()
 

@@ -1,12 +1,14 @@
 import asyncio
 import logging
 import time
+from urllib.parse import quote
 
 import jwt
 import pytest
 from fastapi import Depends
 from websockets.exceptions import InvalidStatus
 
+from guild.core.threads import thread_key
 from guild.gateway import require_operator
 from tests.support.gateways import SECRET, bearer, serving, token_for
 from tests.support.relay import Relay
@@ -147,3 +149,40 @@ async def test_only_an_operators_token_passes_require_operator(site):
         403,
         200,
     ]
+
+
+async def test_no_route_or_socket_gives_one_user_anothers_thread(site, guild, transport):
+    thread = guild.user("alice").thread("t")
+    await thread.send("confirm SECRET?")
+    await eventually(guild.user("alice").questions)
+    before = [await site.get("alice", path) for path in ("/v1/threads", "/v1/transcript?thread=t")]
+    paths = (await site.http.get("/openapi.json")).json()["paths"]
+    routes = [
+        (method, path)
+        for path in paths
+        for method, about in paths[path].items()
+        if path.startswith("/v1/threads")
+        or "thread" in [each["name"] for each in about.get("parameters", ())]
+    ]
+    routes.remove(("get", "/v1/events"))
+    assert len(routes) >= 11
+
+    seen = []
+    for name in ("t", thread_key("alice", "t"), "../alice/t"):
+        written = quote(name, safe="")
+        for method, path in routes:
+            address = f"{path.replace('{id}', written)}?thread={written}&user=alice"
+            response = await site.call("bob", method, address, {"content": "note", "title": "Mine"})
+            seen.append(response.raise_for_status().text)
+        async with getattr(site, transport)("bob", "0") as events, site.ws("bob") as socket:
+            await socket.command(kind="cancel", thread=name, user_id="alice")
+            await socket.command(content=f"end of {name}", thread=name, user_id="alice")
+            seen += [events.ready, *await events.until(kind="response", text=f"end of {name}")]
+    assert "SECRET" not in str(seen)
+    assert [await site.get("alice", path) for path in ("/v1/threads", "/v1/transcript?thread=t")] == before
+
+    as_thread = await site.call(thread_key("alice", "t")[:-1], "GET", "/v1/transcript")
+    assert as_thread.json()["entries"] == []
+    token = jwt.encode({"sub": thread_key("alice", "t"), "exp": time.time() + 600}, SECRET)
+    refused = await site.http.get("/v1/transcript", headers={"Authorization": f"Bearer {token}"})
+    assert refused.status_code == 401

@@ -24,4 +24,5 @@ async def test_schemathesis_finds_no_5xx_and_no_answer_that_breaks_the_schema(si
             process.kill()
     assert process.returncode == 0, report
     assert await site.get("alice", "/v1/me"), "The gateway still serves."
-    assert "Tested: 11" in report, report
+    paths = (await site.http.get("/openapi.json")).json()["paths"]
+    assert f"Tested: {sum(map(len, paths.values())) - 1}" in report, report
