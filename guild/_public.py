@@ -81,6 +81,7 @@ from guild.core.users import (
 from guild.core.workflows.retry import Retry
 from guild.core.workflows.state_map import StateMap
 from guild.spec.builders import AgentBuilder, GuildBuilder
+from guild.spec.gateway import GatewaySpec, WebhookSpec
 from guild.spec.models import AgentSpec, GuildSpec, Route
 from guild.spec.problems import SpecError
 
@@ -120,6 +121,7 @@ __all__ = [
     "Failure",
     "FilePart",
     "Forwarded",
+    "GatewaySpec",
     "Gathered",
     "Guild",
     "GuildBuilder",
@@ -183,6 +185,7 @@ __all__ = [
     "UserMessage",
     "UserProxyAgent",
     "UserProxyAgentProps",
+    "WebhookSpec",
     "WorkerInfo",
     "chit_chat",
     "cron",

@@ -36,6 +36,7 @@ from guild.outbound import gathering
 from guild.outbound.batch import Batch
 from guild.outbound.catalog import Catalog
 from guild.outbound.declarations import Hosting, declaration, describe, registered, with_instance
+from guild.spec.gateway import GatewaySpec
 from guild.spec.models import GuildSpec
 from guild.spec.problems import SpecError
 from guild.streams.broker import Broker
@@ -479,6 +480,7 @@ class Guild:
             description=about.description,
             revision=about.revision,
             settings=self.settings,
+            gateway=GatewaySpec.model_validate(about.gateway, extra="ignore"),
         )
 
     async def _host(self, hosting: Hosting) -> None:

@@ -1,13 +1,26 @@
 """Hands the operator's tools the parts of a `Guild` that they use, so that they need not import it."""
 
+from typing import Any
+
 from guild.admin import Admin
 from guild.api.guild import Guild
+from guild.spec.models import GuildSpec
 from guild.telemetry.probes import ProbeTarget
 
 
 def admin_of(guild: Guild) -> Admin:
     """The operator's queries on a guild. It raises `BrokerError` unless the guild is open."""
     return Admin(guild._connection, guild.id)
+
+
+def spec_of(guild: Guild) -> GuildSpec | None:
+    """The spec that the guild was given, if it was given more than an id."""
+    return guild._spec
+
+
+def declared_doors(guild: Guild) -> dict[str, Any]:
+    """The `gateway` section that the workers declared, as of the latest look at the directory."""
+    return guild._connection.catalog.about.gateway
 
 
 def probe_target(guild: Guild) -> ProbeTarget:

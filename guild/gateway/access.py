@@ -2,12 +2,15 @@
 
 import asyncio
 from contextlib import AsyncExitStack
+from typing import Any
 
 from guild.api.guild import Guild
+from guild.api.operations import declared_doors, spec_of
 from guild.core.directory import Directory
 from guild.core.errors import GuildError
 from guild.core.log import get_logger
 from guild.gateway.problems import unavailable
+from guild.spec.gateway import GatewaySpec
 
 
 class Access:
@@ -22,6 +25,8 @@ class Access:
         self._probe: asyncio.Task[Directory | None] | None = None
         self._deadline = 0.0
         self._away = False
+        self._declared: dict[str, Any] = {}
+        self._doors = GatewaySpec()
 
     async def open(self) -> None:
         if self._unopened:
@@ -50,6 +55,15 @@ class Access:
         if not probe.done() or probe.cancelled() or (directory := probe.result()) is None:
             raise unavailable()
         return directory
+
+    async def doors(self) -> GatewaySpec:
+        """The `gateway` section of this gateway's guild file, or else the one that the workers declared."""
+        if spec := spec_of(self.guild):
+            return spec.gateway
+        await self.reach()
+        if (declared := declared_doors(self.guild)) != self._declared:
+            self._declared, self._doors = declared, GatewaySpec.model_validate(declared, extra="ignore")
+        return self._doors
 
     async def _read(self) -> Directory | None:
         try:

@@ -13,11 +13,13 @@ from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 
 from guild.api.guild import Guild
+from guild.api.operations import spec_of
 from guild.client.locator import GuildSource
 from guild.core.errors import GuildError, InvalidValue
 from guild.gateway import console, metrics, pages, rest, websocket
 from guild.gateway.access import Access
 from guild.gateway.caller import Gateway
+from guild.gateway.doors.mounting import DOORS, MountedDoor, check_installed
 from guild.gateway.guard import Guard
 from guild.gateway.identity import Identify, choose_sign_in
 from guild.gateway.limits import Limits, Rates, Sockets
@@ -50,12 +52,18 @@ def create_app(
     client = guild if isinstance(guild, Guild) else Guild.connect(guild, url)
     access = Access(client, owned=client is not guild, timeout=limits.ready_timeout)
     sign_in = choose_sign_in(secret, identify)
+    gateway = Gateway(access, sign_in, limits, Rates(limits), Sockets(limits))
+    doors = [MountedDoor(door, gateway) for door in DOORS]
+    if spec := spec_of(client):
+        check_installed(spec.gateway)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         try:
             yield
         finally:
+            for door in doors:
+                await door.close()
             await access.close()
 
     app = FastAPI(
@@ -67,9 +75,11 @@ def create_app(
         docs_url=None,
         redoc_url=None,
     )
-    app.state.gateway = Gateway(access, sign_in, limits, Rates(limits), Sockets(limits))
+    app.state.gateway = gateway
     for router in _ROUTERS:
         app.include_router(router)
+    for door in doors:
+        app.router.routes.extend(door.routes())
     app.mount("/static", StaticFiles(directory=pages.STATIC))
     for error in (GuildError, HTTPException, RequestValidationError):
         app.add_exception_handler(error, _answer_error)

@@ -28,6 +28,8 @@ class About(BaseModel, extra="allow"):
     """Only those that differ from the defaults."""
     routes: list[dict[str, str | None]] = []
     """For drawing. Workers route by their own file."""
+    gateway: dict[str, Any] = {}
+    """The doors that are open, for gateways that have no guild file."""
     retired: dict[str, AgentInfo] = {}
     """Removed agents, whose state is still stored."""
 

@@ -159,6 +159,7 @@ def declaration(
             about.name, about.description, about.revision = guild.name, guild.description, guild.revision
             about.settings = guild.settings.model_dump(exclude_defaults=True)
             about.routes = [route.model_dump(by_alias=True) for route in guild.routes] or about.routes
+            about.gateway = guild.gateway.model_dump(mode="json", exclude_defaults=True)
         for new in agents:
             old = directory.agents.get(new.id)
             if old and not _replaces(new.revision, old.revision, overwrite):

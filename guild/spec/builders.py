@@ -16,6 +16,7 @@ from guild.spec.agents import bind
 from guild.spec.checks import check_spec
 from guild.spec.environment import load_env_file
 from guild.spec.files import GuildFile
+from guild.spec.gateway import GatewaySpec, WebhookSpec
 from guild.spec.models import AgentSpec, GuildSpec, Route, live_objects, set_source
 from guild.spec.problems import SpecError, explain, refuse
 
@@ -147,6 +148,17 @@ class GuildBuilder(_Builder):
     def add_route(self, route: Route | Mapping[str, Any]) -> Self:
         return self._add("routes", route)
 
+    def set_gateway(self, gateway: GatewaySpec | Mapping[str, Any] | None = None, /, **more: Any) -> Self:
+        """Change the doors that are given, as in `set_gateway(a2a=True)`, and keep the others."""
+        return self._set(gateway={**_given(self._fields.get("gateway")), **_given(gateway), **more})
+
+    def add_webhook(
+        self, name: str, webhook: WebhookSpec | Mapping[str, Any] | None = None, /, **more: Any
+    ) -> Self:
+        """Add a webhook, or replace the one of this name. Its keys may be given as keywords."""
+        earlier = _given(self._fields.get("gateway")).get("webhooks", {})
+        return self.set_gateway(webhooks={**earlier, name: {**_given(webhook), **more}})
+
     def build_spec(self, *, import_classes: bool = True) -> GuildSpec:
         """Return the spec, or raise `SpecError`.
 
@@ -164,5 +176,5 @@ class GuildBuilder(_Builder):
         return spec
 
 
-def _given(settings: Settings | Mapping[str, Any] | None) -> Mapping[str, Any]:
-    return settings.model_dump(exclude_unset=True) if isinstance(settings, Settings) else settings or {}
+def _given(part: BaseModel | Mapping[str, Any] | None) -> Mapping[str, Any]:
+    return part.model_dump(exclude_unset=True) if isinstance(part, BaseModel) else part or {}

@@ -4,11 +4,12 @@ import os
 from collections.abc import Collection, Iterator
 from itertools import islice
 
-from guild.core.blueprint import unique_names
+from guild.core.blueprint import blueprint_of, unique_names
 from guild.core.errors import DefinitionError, InvalidValue, did_you_mean
-from guild.core.ids import check_length
+from guild.core.ids import AgentId, check_length
 from guild.core.users import UserProxyAgentProps
 from guild.spec.agents import bind, find_blueprint, import_folders
+from guild.spec.gateway import split_tool
 from guild.spec.models import GuildSpec, live_objects
 from guild.spec.problems import Finding, KeyPath, refuse, without_mistakes
 from guild.spec.routes import Condition
@@ -26,9 +27,11 @@ def findings(spec: GuildSpec, *, import_classes: bool) -> Iterator[Finding]:
     ids = dict.fromkeys(agent.id for agent in spec.agents)
     yield from _check_agents(spec)
     yield from _check_routes(spec, ids)
+    yield from _check_doors(spec, ids)
     if import_classes:
         yield from _check_folders(spec)
         yield from _check_classes(spec, ids)
+        yield from _check_door_handlers(spec)
 
 
 def _check_agents(spec: GuildSpec) -> Iterator[Finding]:
@@ -54,6 +57,35 @@ def _check_routes(spec: GuildSpec, ids: Collection[str]) -> Iterator[Finding]:
                 Condition(route.when, index)
             except InvalidValue as error:
                 yield Finding(("routes", index, "when"), str(error))
+
+
+def _check_doors(spec: GuildSpec, ids: Collection[str]) -> Iterator[Finding]:
+    for index, tool in enumerate(spec.gateway.mcp_tools):
+        yield from _check_target(spec, ids, ("gateway", "mcp_tools", index), str(split_tool(tool)[0]))
+    for name, hook in spec.gateway.webhooks.items():
+        at = ("gateway", "webhooks", name)
+        yield from _check_target(spec, ids, (*at, "to"), hook.to)
+        if hook.key and "/" in hook.to:
+            yield Finding((*at, "key"), "The webhook's `to` names a key already. Remove one of the two.")
+
+
+def _check_door_handlers(spec: GuildSpec) -> Iterator[Finding]:
+    """An agent whose class was not found has been reported, and is passed over here."""
+    known = {agent.id: blueprint_of(cls) for agent in spec.agents if (cls := live_objects(agent).cls)}
+    for index, tool in enumerate(spec.gateway.mcp_tools):
+        target, handler = split_tool(tool)
+        if blueprint := known.get(target.type):
+            names = dict.fromkeys(each.name for each in blueprint.handlers if each.mark.requests)
+            if handler not in names:
+                hint = did_you_mean(handler, names) or f" It has: {', '.join(names) or 'none'}."
+                text = f"The agent {target.type!r} has no @rpc handler {handler!r}.{hint}"
+                yield Finding(("gateway", "mcp_tools", index), text)
+    for name, hook in spec.gateway.webhooks.items():
+        blueprint = known.get(agent := AgentId.from_str(hook.to).type)
+        if blueprint and not blueprint.candidates(hook.type) and hook.type not in blueprint.signals:
+            hint = did_you_mean(hook.type, blueprint.classes) or " Add a handler, or list it in `signals`."
+            text = f"The agent {agent!r} takes no message of the type {hook.type!r}.{hint}"
+            yield Finding(("gateway", "webhooks", name, "type"), text)
 
 
 def _check_folders(spec: GuildSpec) -> Iterator[Finding]:

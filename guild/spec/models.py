@@ -9,9 +9,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     ModelWrapValidatorHandler,
     PlainValidator,
@@ -25,10 +23,11 @@ from guild.core.agent import BaseAgentProps, Scope
 from guild.core.directory import Subscription
 from guild.core.durations import Seconds
 from guild.core.errors import InvalidValue, did_you_mean
-from guild.core.ids import AgentId, TopicId, check_name, shortest_form
-from guild.core.messages import is_message_class, wire_name
+from guild.core.ids import TopicId, shortest_form
 from guild.core.settings import Settings
 from guild.core.workflows.limits import Limit
+from guild.spec.base import OneOrMany, Recipient, Spec, WireName, Written, valid_name
+from guild.spec.gateway import GatewaySpec
 
 
 def dotted_name(cls: type) -> str:
@@ -65,53 +64,25 @@ def _subscription(value: Any) -> Any:
     return value
 
 
-def _instance(text: str) -> str:
-    AgentId.from_str(text)
-    return text
-
-
 def _topic(text: str) -> str:
     TopicId.from_str(text)
     return text
 
 
-def _name(what: str) -> AfterValidator:
-    return AfterValidator(lambda name: check_name(name, what))
-
-
-_Written = BeforeValidator(lambda value: str(value) if isinstance(value, AgentId | TopicId | Path) else value)
-_WireName = BeforeValidator(lambda value: wire_name(value) if is_message_class(value) else value)
-_OneOrMany = BeforeValidator(
-    lambda value: (value,) if isinstance(value, str | Path | Mapping | Subscription) else value
-)
-
-
-class _Spec(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        use_attribute_docstrings=True,
-        validate_by_name=True,
-        serialize_by_alias=True,
-        hide_input_in_errors=True,
-        defer_build=True,
-    )
-
-
-class Route(_Spec):
+class Route(Spec):
     """Where `emit` sends a message, and where a user's goes if it names no target."""
 
-    from_: Annotated[str, _name("agent id"), BeforeValidator(shortest_form)] | None = Field(
+    from_: Annotated[str, valid_name("agent id"), BeforeValidator(shortest_form)] | None = Field(
         None, validation_alias="from", serialization_alias="from"
     )
     """Only messages from this agent."""
-    type: Annotated[str, _name("message type"), _WireName] | None = None
+    type: WireName | None = None
     """Only messages with this name on the wire."""
     when: str | None = None
     """Only messages for which this JSONata expression is true."""
-    to: Annotated[str, AfterValidator(_instance), _Written] | None = None
+    to: Recipient | None = None
     """The recipient, as agent or agent/key."""
-    topic: Annotated[str, AfterValidator(_topic), _Written] | None = None
+    topic: Annotated[str, AfterValidator(_topic), Written] | None = None
     """The topic to publish to, as topic or topic/source."""
 
     @model_validator(mode="after")
@@ -129,10 +100,10 @@ class LiveObjects:
     props: BaseAgentProps | None = None
 
 
-class AgentSpec(_Spec):
+class AgentSpec(Spec):
     """One agent of a guild."""
 
-    id: Annotated[str, _name("agent id")]
+    id: Annotated[str, valid_name("agent id")]
     """What other agents call it: letters, digits, '_', '.' and '-'."""
     class_name: Annotated[str, AfterValidator(_class_name)]
     """Its class, as module.Class."""
@@ -142,7 +113,7 @@ class AgentSpec(_Spec):
     """What it does, for the directory."""
     properties: dict[str, Any] = Field(default_factory=dict, repr=False)
     """The fields of the class's `props` model."""
-    topics: Annotated[tuple[Annotated[Subscription, BeforeValidator(_subscription)], ...], _OneOrMany] = ()
+    topics: Annotated[tuple[Annotated[Subscription, BeforeValidator(_subscription)], ...], OneOrMany] = ()
     """The topics, or patterns with `*`, that it subscribes to."""
     scope: Scope | None = None
     """Whether each user has an instance of their own. The default comes from the class."""
@@ -188,7 +159,7 @@ class AgentSpec(_Spec):
         return same and dict(self, properties=None) == dict(other, properties=None)
 
 
-class ResourceSpec(_Spec):
+class ResourceSpec(Spec):
     """Something that a worker opens once and that its agents share, such as a pool."""
 
     factory: Annotated[str | Callable[..., Any], PlainValidator(_factory), WithJsonSchema({"type": "string"})]
@@ -208,10 +179,10 @@ class ResourceSpec(_Spec):
         return dict.fromkeys(properties, "**********")
 
 
-class GuildSpec(_Spec):
+class GuildSpec(Spec):
     """A guild: its agents, routes and settings."""
 
-    id: Annotated[str, _name("guild id")]
+    id: Annotated[str, valid_name("guild id")]
     """Its name in Redis and on the command line: letters, digits, '_', '.' and '-'."""
     name: str = ""
     """What people see. The default is the id."""
@@ -219,13 +190,13 @@ class GuildSpec(_Spec):
     """What it is for."""
     revision: int = Field(0, ge=0, lt=10**14)
     """Raise it with each deploy, so that a worker with an older file does not undo a newer one."""
-    import_paths: Annotated[tuple[Annotated[str, _Written], ...], _OneOrMany] = ()
+    import_paths: Annotated[tuple[Annotated[str, Written], ...], OneOrMany] = ()
     """The folders that hold the agents' modules, relative to this file. The default is its own."""
-    env_file: Annotated[str, _Written] | None = None
+    env_file: Annotated[str, Written] | None = None
     """A file of environment variables, relative to this file. The real environment wins."""
-    resources: dict[Annotated[str, _name("resource name")], ResourceSpec] = Field(default_factory=dict)
+    resources: dict[Annotated[str, valid_name("resource name")], ResourceSpec] = Field(default_factory=dict)
     """What a worker opens once for its agents, by name."""
-    limits: dict[Annotated[str, _name("limit name")], Limit] = Field(default_factory=dict)
+    limits: dict[Annotated[str, valid_name("limit name")], Limit] = Field(default_factory=dict)
     """Bounds that the steps of all workers share, by name."""
     settings: Settings = Field(default_factory=lambda: Settings.model_validate({}))
     """Limits and timings."""
@@ -233,6 +204,8 @@ class GuildSpec(_Spec):
     """The agents. More can be registered while the guild runs."""
     routes: tuple[Route, ...] = ()
     """Where messages without a recipient go. The first match wins."""
+    gateway: GatewaySpec = Field(default_factory=GatewaySpec)
+    """The doors that its gateways open."""
 
     _source: Path | None = PrivateAttr(None)
 

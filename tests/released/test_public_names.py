@@ -13,7 +13,8 @@ EXPORTS = {
     Agent AgentBuilder AgentId AgentInfo AgentMetadata AgentSpec AlertLevel AnswerStream AskTimeout
     BaseAgent BaseAgentProps BlockingGuild BoundDialogue BrokerError Busy Cancelled Changed ChatRequest Chunk
     ContentPart Context CursorExpired DeadLetter Deadlock Deferred DefinitionError Dialogue DialogueClosed
-    DialogueError DialogueExpired Directory Edge Failure FilePart Forwarded Gathered Guild GuildBuilder
+    DialogueError DialogueExpired Directory Edge Failure FilePart Forwarded GatewaySpec
+    Gathered Guild GuildBuilder
     GuildError GuildSpec HandlerTimeout HistoryEntry ImagePart InvalidMessage InvalidValue LLMAgent
     LLMAgentProps LimitExceeded LossyValueWarning
     Move NoRoute NoSpeakers Node NotFound Overloaded Protocol ProtocolError
@@ -23,7 +24,8 @@ EXPORTS = {
     Subscription Superseded
     SystemAlert TextFormat TextPart Thread ThreadInfo TopicEvent TopicId Transcript TranscriptEntry
     Unavailable UnknownAgent User UserChatRequest
-    UserChatResponse UserEvent UserMessage UserProxyAgent UserProxyAgentProps WorkerInfo chit_chat cron
+    UserChatResponse UserEvent UserMessage UserProxyAgent UserProxyAgentProps
+    WebhookSpec WorkerInfo chit_chat cron
     event every message_handler message_type negotiation on_guild_start query resource rpc
 """,
     "guild.gateway": """
@@ -68,8 +70,9 @@ MEMBERS = {
     set_scope set_state_ttl set_user_facing
 """,
     "GuildBuilder": """
-    add_agent_spec add_import_path add_limit add_resource add_route build_spec from_file set_description
-    set_env_file
+    add_agent_spec add_import_path add_limit add_resource add_route add_webhook build_spec from_file
+    set_description
+    set_env_file set_gateway
     set_id set_name
     set_revision set_settings
 """,

@@ -47,7 +47,7 @@ def test_a_runaway_condition_is_stopped_and_the_router_goes_on(when, said):
 
 
 def test_each_message_gets_the_whole_time(monkeypatch):
-    monkeypatch.setattr("guild.spec.routes.thread_time", itertools.count().__next__)
+    monkeypatch.setattr("guild.spec.expressions.thread_time", itertools.count().__next__)
     routes = router({"when": "x > 1", "to": "a"}, expression_timeout=20)
     assert all(routes.match("a", "T", b'{"x": 2}') for _ in range(50))
 
