@@ -10,7 +10,7 @@ from guild.client.requests import AnswerStream
 from guild.client.topics import TopicEvent
 from guild.client.users import Thread, User
 from guild.core.agent import Agent, AgentMetadata, BaseAgent, BaseAgentProps, RoutedAgent
-from guild.core.context import Context
+from guild.core.context import Context, current_context
 from guild.core.dialogues import BoundDialogue, Dialogue, DialogueExpired, Edge, Node
 from guild.core.dialogues.patterns import chit_chat, negotiation
 from guild.core.directory import AgentInfo, Directory, Subscription, WorkerInfo
@@ -70,6 +70,7 @@ from guild.core.users import (
     TextFormat,
     TextPart,
     ThreadInfo,
+    ToolUse,
     Transcript,
     TranscriptEntry,
     UserChatRequest,
@@ -172,6 +173,7 @@ __all__ = [
     "TextPart",
     "Thread",
     "ThreadInfo",
+    "ToolUse",
     "TopicEvent",
     "TopicId",
     "Transcript",
@@ -189,6 +191,7 @@ __all__ = [
     "WorkerInfo",
     "chit_chat",
     "cron",
+    "current_context",
     "event",
     "every",
     "message_handler",

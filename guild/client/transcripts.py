@@ -17,6 +17,7 @@ from guild.core.users import (
     HistoryEntry,
     Question,
     SystemAlert,
+    ToolUse,
     Transcript,
     TranscriptEntry,
     UserChatRequest,
@@ -98,6 +99,8 @@ def _read(name: str, body: bytes) -> tuple[Any, Any] | None:
             return "chunk", Chunk(body.decode())
         case screens.RESET:
             return "reset", Reset()
+        case screens.TOOL:
+            return "tool", ToolUse.model_validate_json(body)
         case screens.CHANGED:
             return "changed", Changed()
         case screens.QUESTION | screens.QUESTION_CLOSED:

@@ -5,6 +5,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
+from contextvars import ContextVar
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, overload
 from uuid import UUID
@@ -18,7 +19,7 @@ from guild.core.protocols import Protocol
 from guild.core.requests import Request
 from guild.core.sessions import DialogueProtocol, Session
 from guild.core.settings import DAY, Settings
-from guild.core.users import SystemAlert, UserChatRequest, UserChatResponse, UserMessage
+from guild.core.users import SystemAlert, ToolUse, UserChatRequest, UserChatResponse, UserMessage
 from guild.core.workflows.limits import LimitName
 from guild.core.workflows.retry import Retry
 
@@ -192,11 +193,14 @@ class Context(ABC):
     @abstractmethod
     async def show(
         self,
-        message: UserMessage | UserChatRequest | UserChatResponse | SystemAlert,
+        message: UserMessage | UserChatRequest | UserChatResponse | SystemAlert | ToolUse,
         *,
         ends: Deferred | None = None,
     ) -> None:
-        """Queue an event for this user's screens, past the proxy and its history. For writing a proxy."""
+        """Queue an event for this user's screens, past the proxy and its history. For writing a proxy.
+
+        Any handler may show a `ToolUse`. It is dropped unless the user sees what the handler streams.
+        """
 
     @abstractmethod
     async def stream(self, text: str) -> None:
@@ -204,17 +208,34 @@ class Context(ABC):
 
     @overload
     async def ask_user(
-        self, text: str, *, user_id: str | None = None, timeout: Duration = QUESTION_TIMEOUT
+        self,
+        text: str,
+        *,
+        user_id: str | None = None,
+        timeout: Duration = QUESTION_TIMEOUT,
+        pause_timeouts: bool = False,
     ) -> str: ...
 
     @overload
     async def ask_user(
-        self, text: str, *, user_id: str | None = None, expect: type[T], timeout: Duration = QUESTION_TIMEOUT
+        self,
+        text: str,
+        *,
+        user_id: str | None = None,
+        expect: type[T],
+        timeout: Duration = QUESTION_TIMEOUT,
+        pause_timeouts: bool = False,
     ) -> T: ...
 
     @overload
     async def ask_user(
-        self, text: str, *, user_id: str | None = None, expect: Any, timeout: Duration = QUESTION_TIMEOUT
+        self,
+        text: str,
+        *,
+        user_id: str | None = None,
+        expect: Any,
+        timeout: Duration = QUESTION_TIMEOUT,
+        pause_timeouts: bool = False,
     ) -> Any: ...
 
     @abstractmethod
@@ -225,26 +246,53 @@ class Context(ABC):
         user_id: str | None = None,
         expect: Any = str,
         timeout: Duration = QUESTION_TIMEOUT,
+        pause_timeouts: bool = False,
     ) -> Any:
-        """Wait for a person's answer, or raise `AskTimeout`. A checkpoint."""
+        """Wait for a person's answer, or raise `AskTimeout`. A checkpoint.
+
+        With `pause_timeouts`, the turn and the asks that wait for this handler do not time out meanwhile.
+        """
 
     @overload
     async def ask_anyone(
-        self, text: str, user_ids: Iterable[str], *, timeout: Duration = QUESTION_TIMEOUT
+        self,
+        text: str,
+        user_ids: Iterable[str],
+        *,
+        timeout: Duration = QUESTION_TIMEOUT,
+        pause_timeouts: bool = False,
     ) -> UserAnswer[str]: ...
 
     @overload
     async def ask_anyone(
-        self, text: str, user_ids: Iterable[str], *, expect: type[T], timeout: Duration = QUESTION_TIMEOUT
+        self,
+        text: str,
+        user_ids: Iterable[str],
+        *,
+        expect: type[T],
+        timeout: Duration = QUESTION_TIMEOUT,
+        pause_timeouts: bool = False,
     ) -> UserAnswer[T]: ...
 
     @overload
     async def ask_anyone(
-        self, text: str, user_ids: Iterable[str], *, expect: Any, timeout: Duration = QUESTION_TIMEOUT
+        self,
+        text: str,
+        user_ids: Iterable[str],
+        *,
+        expect: Any,
+        timeout: Duration = QUESTION_TIMEOUT,
+        pause_timeouts: bool = False,
     ) -> UserAnswer[Any]: ...
 
     async def ask_anyone(
-        self, text: str, user_ids: Iterable[str], *, expect: Any = str, timeout: Duration = QUESTION_TIMEOUT
+        self,
+        text: str,
+        user_ids: Iterable[str],
+        *,
+        expect: Any = str,
+        timeout: Duration = QUESTION_TIMEOUT,
+        pause_timeouts: bool = False,
     ) -> UserAnswer[Any]:
         """Ask several people at once, and wait for the first answer, or raise `AskTimeout`. A checkpoint."""
         raise NotImplementedError
@@ -268,6 +316,7 @@ class Context(ABC):
         expect: type[T],
         timeout: Duration = ASK_TIMEOUT,
         on_agree: Callable[[], object] | None = None,
+        pause_timeouts: bool = False,
     ) -> T: ...
 
     @overload
@@ -279,6 +328,7 @@ class Context(ABC):
         expect: None = None,
         timeout: Duration = ASK_TIMEOUT,
         on_agree: Callable[[], object] | None = None,
+        pause_timeouts: bool = False,
     ) -> T: ...
 
     # Without this, an answer that is assigned to the wrong type would fall through to `Any`.
@@ -291,6 +341,7 @@ class Context(ABC):
         expect: None = None,
         timeout: Duration = ASK_TIMEOUT,
         on_agree: Callable[[], object] | None = None,
+        pause_timeouts: bool = False,
     ) -> object: ...
 
     @overload
@@ -302,6 +353,7 @@ class Context(ABC):
         expect: tuple[type, ...] | None = None,
         timeout: Duration = ASK_TIMEOUT,
         on_agree: Callable[[], object] | None = None,
+        pause_timeouts: bool = False,
     ) -> Any: ...
 
     @abstractmethod
@@ -313,10 +365,12 @@ class Context(ABC):
         expect: Expected = None,
         timeout: Duration = ASK_TIMEOUT,
         on_agree: Callable[[], object] | None = None,
+        pause_timeouts: bool = False,
     ) -> Any:
         """Wait for an answer, as the class that `expect` or a `Request` names, or as JSON data. A checkpoint.
 
-        Raises `Refused`, `RemoteError`, `AskTimeout`, `Cancelled` or `Deadlock`.
+        Raises `Refused`, `RemoteError`, `AskTimeout`, `Cancelled` or `Deadlock`. With `pause_timeouts`, every
+        question that the responder asks on the way has that option, and so pauses this `timeout` too.
         """
 
     @abstractmethod
@@ -433,3 +487,14 @@ class Context(ABC):
     @abstractmethod
     async def resume_dialogue(self, id: str) -> Session:
         """Find one of this instance's sessions again. Raises `DialogueClosed` once it has expired."""
+
+
+running_handler: ContextVar[Context | None] = ContextVar("running_handler", default=None)
+
+
+def current_context() -> Context | None:
+    """The `ctx` of the handler whose code is running, for libraries that cannot be handed it.
+
+    It is None outside a handler, and inside a step, where nothing can be recorded.
+    """
+    return running_handler.get()

@@ -72,6 +72,8 @@ class Head(TypedDict):
     chain: NotRequired[list[str]]  # the instances that wait for this request, outermost first
     stream: NotRequired[Literal["asker", "user"]]  # who sees the pieces of the answer
     turn: NotRequired[str]  # the timer that pauses while `user` is being asked
+    outer: NotRequired[list[str]]  # the timers of the requests in `chain`, other than its own
+    pauses: NotRequired[bool]  # any question of its handler pauses those, its own timer and `turn`
     revived: NotRequired[Count]  # times it was retried as a dead letter
     undone: NotRequired[Count]  # times it was retried after its compensations were sent
     journal: NotRequired[str]  # of a dead letter that was resumed; needs format 2
@@ -94,9 +96,16 @@ class StoredQuestion(TypedDict):
     journal: str
     slot: int
     turn: str | None  # the timer that is paused until the question closes
+    paused: NotRequired[list[str]]  # more such timers, which format 1 leaves paused
     race: NotRequired[int]  # the slot of its `ask_anyone`, whose questions take one answer between them
     thread: NotRequired[str]
     answer: NotRequired[Any]  # only in the event that says it was answered
+
+
+def waiting_timers(head: Head) -> list[str]:
+    """The timers of this request, and of those that wait for it."""
+    reply = head.get("reply")
+    return [*head.get("outer", ()), *([reply["id"]] if reply and reply.get("timed") else ())]
 
 
 def set_user(head: Head, user: str | None, thread: str | None = None) -> None:

@@ -179,13 +179,26 @@ class Question:
     answer: Any = None
 
 
+@message_type("guild.ToolUse")
+class ToolUse(BaseModel, frozen=True):
+    """A language model's call of a tool. It is shown again, with the same `id`, when its status changes."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    status: Literal["waiting", "running", "done", "failed", "refused"]
+    """`waiting` is for an approval, and comes just before its question. The last three end the call."""
+    result: str | None = None
+    """What the model was told, if the agent shows that."""
+
+
 @dataclass(frozen=True, slots=True)
 class Changed:
     """A thread was cleared, renamed or deleted. Read the transcript and the list of threads again."""
 
 
 EventKind = Literal[
-    "message", "response", "alert", "question", "question_closed", "chunk", "reset", "changed"
+    "message", "response", "alert", "question", "question_closed", "chunk", "reset", "changed", "tool"
 ]
 
 
@@ -194,12 +207,20 @@ class UserEvent:
     """Something that a user's screen should show.
 
     `message` is what the user sent (`message`), a `UserChatResponse` (`response`), a `SystemAlert`
-    (`alert`), a `Question` (`question`, `question_closed`), a `Chunk`, a `Reset` or a `Changed`.
+    (`alert`), a `Question` (`question`, `question_closed`), a `Chunk`, a `Reset`, a `Changed` or a `ToolUse`.
     """
 
     kind: EventKind
     message: (
-        UserMessage | UserChatRequest | UserChatResponse | SystemAlert | Question | Chunk | Reset | Changed
+        UserMessage
+        | UserChatRequest
+        | UserChatResponse
+        | SystemAlert
+        | Question
+        | Chunk
+        | Reset
+        | Changed
+        | ToolUse
     )
     conversation_id: str
     cursor: str
@@ -212,7 +233,7 @@ class UserEvent:
     def text(self) -> str:
         """The event's words, whatever its kind."""
         match self.message:
-            case Reset() | Changed():
+            case Reset() | Changed() | ToolUse():
                 return ""
             case Chunk(text=text) | Question(text=text):
                 return text

@@ -17,7 +17,7 @@ from guild.core.outcomes import Deferred, Forwarded, Gathered, UserAnswer
 from guild.core.protocols import Protocol
 from guild.core.sessions import Session
 from guild.core.settings import Settings
-from guild.core.users import SystemAlert, UserChatRequest, UserChatResponse, UserMessage
+from guild.core.users import SystemAlert, ToolUse, UserChatRequest, UserChatResponse, UserMessage
 from guild.core.workflows.limits import LimitName
 from guild.core.workflows.retry import Retry
 from guild.handling.calls import asking, dialogues, questions, receiving, screens, sending, steps
@@ -181,7 +181,7 @@ class HandlerContext(Context):
 
     async def show(
         self,
-        message: UserMessage | UserChatRequest | UserChatResponse | SystemAlert,
+        message: UserMessage | UserChatRequest | UserChatResponse | SystemAlert | ToolUse,
         *,
         ends: Deferred | None = None,
     ) -> None:
@@ -197,13 +197,22 @@ class HandlerContext(Context):
         user_id: str | None = None,
         expect: Any = str,
         timeout: Duration = QUESTION_TIMEOUT,
+        pause_timeouts: bool = False,
     ) -> Any:
-        return await questions.ask_user(self._checkpoints(), text, user_id, expect, timeout)
+        return await questions.ask_user(self._checkpoints(), text, user_id, expect, timeout, pause_timeouts)
 
     async def ask_anyone(
-        self, text: str, user_ids: Iterable[str], *, expect: Any = str, timeout: Duration = QUESTION_TIMEOUT
+        self,
+        text: str,
+        user_ids: Iterable[str],
+        *,
+        expect: Any = str,
+        timeout: Duration = QUESTION_TIMEOUT,
+        pause_timeouts: bool = False,
     ) -> UserAnswer[Any]:
-        return await questions.ask_anyone(self._checkpoints(), text, user_ids, expect, timeout)
+        return await questions.ask_anyone(
+            self._checkpoints(), text, user_ids, expect, timeout, pause_timeouts
+        )
 
     # Waiting
 
@@ -221,8 +230,9 @@ class HandlerContext(Context):
         expect: Expected = None,
         timeout: Duration = ASK_TIMEOUT,
         on_agree: Callable[[], object] | None = None,
+        pause_timeouts: bool = False,
     ) -> Any:
-        return await asking.ask(self._checkpoints(), to, message, expect, timeout, on_agree)
+        return await asking.ask(self._checkpoints(), to, message, expect, timeout, on_agree, pause_timeouts)
 
     async def gather(
         self,

@@ -41,7 +41,7 @@ class Outbox:
     __slots__ = (
         "_queued_bytes", "_sends", "address", "deletes",
         "effects", "errors", "handed_on", "head", "journal", "life", "map_writes",
-        "next_slot", "own_work", "pieces", "read_only", "services", "settings", "slept",
+        "next_slot", "own_work", "pauses", "pieces", "read_only", "services", "settings", "slept",
     )  # fmt: skip
 
     def __init__(self, head: Head, address: str, services: Services, life: Lifecycle) -> None:
@@ -64,6 +64,8 @@ class Outbox:
         """Whether the handler is a query."""
         self.slept: str | None = None
         """The timer of the last sleep, from which the conversation's limits count afresh."""
+        self.pauses = False
+        """Whether the handler has made a call with `pause_timeouts`."""
         self.pieces = 0
         """How many pieces of the answer have been streamed."""
         self.own_work = 0

@@ -12,6 +12,7 @@ from typing import Any
 
 from guild.core.agent import BaseAgent
 from guild.core.blueprint import Handler
+from guild.core.context import running_handler
 from guild.core.errors import HandlerTimeout
 from guild.core.messages import DATA
 from guild.core.outcomes import CANCELLED, Failure
@@ -76,6 +77,7 @@ class Run:
                 await ctx._enter_dialogue()
             if origin is not None and self.checkpoints:
                 self.checkpoints.compare_state()
+            running_handler.set(ctx)
             call = handler.function(agent, *arguments, ctx)
             if origin is not None:
                 call = self._replay(call)
@@ -99,6 +101,8 @@ class Run:
             return await self._after_error(error, ctx)
         finally:
             life.over, actor.maps = True, None
+            if running_handler.get() is ctx:
+                running_handler.set(None)
             if self.checkpoints:
                 self.checkpoints.close()
         actor.clean = True

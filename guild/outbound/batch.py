@@ -192,8 +192,8 @@ class Batch(Effects):
         self.show(
             question["user"], question.get("thread"), screens.QUESTION, record, question["conversation"]
         )
-        if question["turn"]:
-            self.pause_timer(question["turn"])
+        for timer_id in _paused_by(question):
+            self.pause_timer(timer_id)
 
     def close_question(self, question: StoredQuestion, name: str | None = None, body: bytes = b"") -> int:
         """Close a question, and give its handler this outcome if there is one.
@@ -212,8 +212,8 @@ class Batch(Effects):
                 record,
                 question["conversation"],
             )
-            if question["turn"]:
-                self.resume_timer(question["turn"])
+            for timer_id in _paused_by(question):
+                self.resume_timer(timer_id)
             if name:
                 self.tell_journal(question["journal"], f"o{question['slot']}", name.encode() + b" " + body)
         return guard
@@ -281,6 +281,10 @@ def new_head(message_id: str, name: str, user: str | None = None, thread: str | 
     if user:
         set_user(head, user, thread)
     return head
+
+
+def _paused_by(question: StoredQuestion) -> list[str]:
+    return [*filter(None, [question["turn"]]), *question.get("paused", ())]
 
 
 def _outcome_head(reply: Reply, name: str, cause: Head, sender: str | None) -> Head:

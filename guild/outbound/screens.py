@@ -15,6 +15,7 @@ from guild.streams.effects import Effects
 # The names of events that are not messages. No message type has a bracket in its name.
 CHUNK, RESET = "(chunk)", "(reset)"
 QUESTION, QUESTION_CLOSED, CHANGED = "(question)", "(question_closed)", "(changed)"
+TOOL = "(tool)"
 STOPPED = "(stopped)"
 """In a transcript: what had been streamed when a turn ended in an alert."""
 
@@ -42,6 +43,8 @@ def show(
         if thread:
             touch_thread(batch, settings, user, thread)
     batch.add_event(*log, name, conversation, ends_turn, body, thread or "")
+    if name == TOOL:
+        return
     batch.transcribe(
         keys.transcript(thread_key(user, thread)),
         settings.transcript_length,

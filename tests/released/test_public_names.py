@@ -22,10 +22,12 @@ EXPORTS = {
     RoutedAgent
     Seconds SendUncertain Session Settings SpecError StaleMove StateError StateMap StepTimeout
     Subscription Superseded
-    SystemAlert TextFormat TextPart Thread ThreadInfo TopicEvent TopicId Transcript TranscriptEntry
+    SystemAlert TextFormat TextPart Thread ThreadInfo
+    ToolUse TopicEvent TopicId Transcript TranscriptEntry
     Unavailable UnknownAgent User UserChatRequest
     UserChatResponse UserEvent UserMessage UserProxyAgent UserProxyAgentProps
     WebhookSpec WorkerInfo chit_chat cron
+    current_context
     event every message_handler message_type negotiation on_guild_start query resource rpc
 """,
     "guild.gateway": """

@@ -6,6 +6,7 @@ from typing import Any
 
 from guild.core.context import Targets
 from guild.core.durations import Duration, epoch_ms, milliseconds
+from guild.core.envelope import waiting_timers
 from guild.core.errors import NoSpeakers
 from guild.core.ids import AgentId
 from guild.core.messages import DATA, Expected, encode
@@ -70,8 +71,10 @@ async def ask(
     expect: Expected,
     timeout: Duration,
     on_agree: Callable[[], object] | None = None,
+    pause_timeouts: bool = False,
 ) -> Any:
     outbox = checkpoints.outbox
+    outbox.pauses |= pause_timeouts
     (name, body), timeout_ms = encode(message, outbox.settings), milliseconds(timeout)
     expect = expected_for(message, expect)
     digest, target = digest_of(message), await outbox.resolve(to)
@@ -82,6 +85,10 @@ async def ask(
         reply = checkpoints.timed_reply(entry, timeout_ms)
         head = outbox.child_head(reply["id"], name)
         head["reply"], head["ttl"], head["chain"] = reply, timeout_ms, chain
+        if outer := waiting_timers(outbox.head):
+            head["outer"] = outer
+        if pause_timeouts or "pauses" in outbox.head:
+            head["pauses"] = True
 
         def deliver(batch: Batch) -> None:
             batch.time_out_later(reply, f"{target} to answer {name}", outbox.head, timeout_ms, str(target))

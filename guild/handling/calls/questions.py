@@ -7,7 +7,7 @@ from typing import Any
 
 from guild.core.codec import codec_for
 from guild.core.durations import Duration, milliseconds
-from guild.core.envelope import StoredQuestion
+from guild.core.envelope import StoredQuestion, waiting_timers
 from guild.core.errors import AskTimeout, Cancelled, InvalidMessage, InvalidValue
 from guild.core.ids import check_text
 from guild.core.messages import check_size
@@ -24,14 +24,14 @@ _WITHDRAWN = failure_body("cancelled", "The question was withdrawn.")
 
 
 async def ask_user(
-    checkpoints: Checkpoints, text: str, user_id: str | None, expect: Any, timeout: Duration
+    checkpoints: Checkpoints, text: str, user_id: str | None, expect: Any, timeout: Duration, pauses: bool
 ) -> Any:
     outbox = checkpoints.outbox
     user, codec, timeout_ms = user_of(outbox, user_id), codec_for(expect), milliseconds(timeout)
     check_size("The question", check_text(text, "question").encode(), outbox.settings)
     asked = text
     while True:
-        body = await _ask(checkpoints, user, asked, codec.schema, timeout_ms)
+        body = await _ask(checkpoints, user, asked, codec.schema, timeout_ms, pauses)
         try:
             return codec.load(body)
         except InvalidMessage as error:
@@ -40,7 +40,7 @@ async def ask_user(
 
 
 async def ask_anyone(
-    checkpoints: Checkpoints, text: str, user_ids: Iterable[str], expect: Any, timeout: Duration
+    checkpoints: Checkpoints, text: str, user_ids: Iterable[str], expect: Any, timeout: Duration, pauses: bool
 ) -> UserAnswer[Any]:
     outbox, codec, timeout_ms = checkpoints.outbox, codec_for(expect), milliseconds(timeout)
     check_size("The question", check_text(text, "question").encode(), outbox.settings)
@@ -51,7 +51,7 @@ async def ask_anyone(
     if not texts:
         raise InvalidValue("ask_anyone was given nobody to ask. Give at least one user id.")
     while True:
-        user, body = await _race(checkpoints, texts, codec.schema, timeout_ms)
+        user, body = await _race(checkpoints, texts, codec.schema, timeout_ms, pauses)
         try:
             return UserAnswer(codec.load(body), user)
         except InvalidMessage as error:
@@ -60,14 +60,14 @@ async def ask_anyone(
 
 
 async def _race(
-    checkpoints: Checkpoints, texts: dict[str, str], schema: dict[str, Any], timeout_ms: int
+    checkpoints: Checkpoints, texts: dict[str, str], schema: dict[str, Any], timeout_ms: int, pauses: bool
 ) -> tuple[str, bytes]:
     """Ask each user in a branch, and return the first answer. A user who is forgotten leaves `texts`."""
     race, new = await checkpoints.recall("ask_anyone", "", lenient=True)
     if new:
         checkpoints.journal.add(race)
     branches = {
-        asyncio.create_task(_ask(checkpoints, user, text, schema, timeout_ms, race.slot)): user
+        asyncio.create_task(_ask(checkpoints, user, text, schema, timeout_ms, pauses, race.slot)): user
         for user, text in texts.items()
     }
     timeouts: list[AskTimeout] = []
@@ -100,11 +100,13 @@ async def _ask(
     text: str,
     schema: dict[str, Any],
     timeout_ms: int,
+    pauses: bool,
     race: int | None = None,
 ) -> bytes:
+    checkpoints.outbox.pauses |= pauses
     entry, new = await checkpoints.recall("ask_user", user, digest_of(text))
     if new or _was_withdrawn(checkpoints.journal.outcomes.get(entry.slot)):
-        await _open(checkpoints, entry, text, schema, timeout_ms, race)
+        await _open(checkpoints, entry, text, schema, timeout_ms, pauses, race)
     outcome = await _await_answer(checkpoints, entry)
     if outcome.name == FAILURE:
         with checkpoints.blaming(entry):
@@ -122,6 +124,7 @@ async def _open(
     text: str,
     schema: dict[str, Any],
     timeout_ms: int,
+    pauses: bool,
     race: int | None,
 ) -> None:
     """Put the question. One that an earlier run withdrew is put again only if this run still wants it."""
@@ -146,6 +149,9 @@ async def _open(
     )
     if entry.target == head.get("user") and "thread" in head:
         question["thread"] = head["thread"]
+    if pauses or "pauses" in head:
+        question["turn"] = head.get("turn")
+        question["paused"] = [each for each in waiting_timers(head) if each != question["turn"]]
     if race is not None:
         question["race"] = race
     effects.append(partial(Batch.open_question, question=question, timeout_ms=timeout_ms))

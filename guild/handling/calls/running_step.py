@@ -10,6 +10,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
+from guild.core.context import running_handler
 from guild.core.errors import StepTimeout
 from guild.handling.checkpoints import Checkpoints
 from guild.handling.outbox import in_step
@@ -43,6 +44,7 @@ class RunningStep:
         self._release: Callable[[], None] | None = None
         context = contextvars.copy_context()
         context.run(activity.current.set, None)
+        context.run(running_handler.set, None)
         context.run(in_step.set, call.name)
         self.task = asyncio.create_task(self._run(confirmed), context=context)
         self.task.add_done_callback(self._ended, context=context)

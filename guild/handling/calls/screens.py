@@ -14,6 +14,7 @@ from guild.core.users import (
     ClearThread,
     EarlierHistory,
     SystemAlert,
+    ToolUse,
     UserChatRequest,
     UserChatResponse,
     UserMessage,
@@ -22,7 +23,7 @@ from guild.handling.interfaces import InstanceAccess
 from guild.handling.mailbox import Delivery
 from guild.handling.outbox import Outbox
 from guild.outbound.batch import Batch, Effect
-from guild.outbound.screens import CHUNK, RESET, announce_change, seed_transcript
+from guild.outbound.screens import CHUNK, RESET, TOOL, announce_change, seed_transcript
 
 _PIECES_AHEAD = 256
 _SHOWN = (UserChatResponse, UserMessage, UserChatRequest, SystemAlert)
@@ -55,6 +56,8 @@ async def tell_user(outbox: Outbox, message: object, user_id: str | None) -> Non
 
 
 def show(outbox: Outbox, message: object, ends: Deferred | None) -> None:
+    if isinstance(message, ToolUse) and not (outbox.head.get("stream") == "user" and "user" in outbox.head):
+        return
     user, thread = user_of(outbox, None), _thread_of(outbox)
     effect: Effect
     if isinstance(message, _SHOWN):
@@ -63,6 +66,9 @@ def show(outbox: Outbox, message: object, ends: Deferred | None) -> None:
         if not isinstance(conversation, str):
             raise InvalidValue(f"{ends} names no conversation. Give ends= what ctx.defer() returned.")
         effect = methodcaller("show", user, thread, name, body, conversation, bool(ends))
+    elif isinstance(message, ToolUse):
+        name, body = TOOL, encode(message, outbox.settings)[1]
+        effect = methodcaller("show", user, thread, name, body, outbox.head["conv"])
     elif isinstance(message, ClearThread):
         name, body, effect = "clear", b"", partial(_clear, user, thread)
     elif isinstance(message, EarlierHistory):

@@ -8,7 +8,7 @@ import orjson
 
 from guild.core.blueprint import Blueprint
 from guild.core.durations import Duration, milliseconds, send_time
-from guild.core.envelope import Head, Reply
+from guild.core.envelope import Head, Reply, waiting_timers
 from guild.core.errors import InvalidValue, NoRoute
 from guild.core.ids import AgentId, TopicId, as_topic_id, check_length, check_name
 from guild.core.messages import encode
@@ -141,12 +141,14 @@ async def forward(outbox: Outbox, delivery: Delivery, to: AgentId | str, message
     slot, new = outbox.admit("forward", f"{name} to {target}", body)
     if new:
         head = outbox.child_head(outbox.id_of(slot), name)
-        for field in ("reply", "chain", "stream"):
+        for field in ("reply", "chain", "outer", "pauses", "stream"):
             if field in request:
                 head[field] = request[field]
         if "ttl" in request:
             # If the request's timer may have been paused meanwhile, only that timer knows the deadline.
-            may_have_paused = outbox.journal and request.get("turn") == request.get("reply", {}).get("id")
+            is_turn = request.get("turn") == request.get("reply", {}).get("id")
+            pausable = is_turn or ((outbox.pauses or "pauses" in request) and waiting_timers(request))
+            may_have_paused = outbox.journal and pausable
             used_ms = 0 if may_have_paused else max(delivery.age_ms(outbox.services.clock), 0)
             head["ttl"] = max(request["ttl"] - used_ms, 0)
         outbox.effects.append(lambda batch: batch.deliver(target.type, target.key, head, body))

@@ -195,9 +195,15 @@ function effects.remove_timer(_, id)
   remove_timer(id)
 end
 
--- A pause and its resume together add the time between them.
+-- A paused timer's score is the time that it has left, plus PAUSED for each pause. So the first pause and
+-- the last resume together add the time between them, however many overlap.
 function effects.shift_timer(_, id, direction)
-  redis.call('ZADD', TIMERS, 'XX', 'INCR', digits(direction * (PAUSED - guild_time(META))), id)
+  local score = redis.call('ZSCORE', TIMERS, id)
+  local pauses = score and math.floor(score / PAUSED + 0.01)
+  if score and pauses + direction >= 0 then
+    local outermost = math.min(pauses, pauses + direction) == 0
+    redis.call('ZADD', TIMERS, digits(score + direction * (PAUSED - (outermost and guild_time(META) or 0))), id)
+  end
 end
 
 function effects.advance_clock(_, by)
