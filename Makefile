@@ -19,11 +19,20 @@ test: lint server node
 check: lint
 	$(BIN)/pytest -n 2 --in-process
 
-lint: .venv/.installed-dev
+lint: .venv/.installed-dev lint-js
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The scripts of the chat page and the console.
+BIOME := .tools/biome-2.6.12/node_modules/.bin/biome
+.PHONY: lint-js
+lint-js: node $(BIOME)
+	$(BIOME) lint --error-on-warnings
+
+.tools/biome-%/node_modules/.bin/biome: | node
+	npm install --silent --no-save --ignore-scripts --prefix .tools/biome-$* @biomejs/biome@$*
 
 test-llm: .venv/.installed-dev .tools/llm/.installed server
 	HF_HUB_DISABLE_UPDATE_CHECK=1 $(BIN)/pytest -s tests/llm/real_model.py

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Annotated
+from urllib.parse import unquote
 
 from fastapi import Depends
 from starlette.requests import HTTPConnection
@@ -94,7 +95,12 @@ ThisGateway = Annotated[Gateway, Depends(_gateway_of)]
 
 
 async def _caller_of(connection: HTTPConnection, gateway: ThisGateway) -> Caller:
-    return await gateway.admit(await gateway.sign_in(connection))
+    identity = await gateway.sign_in(connection)
+    # A cookie can change under an open page, which must not then act for whoever has signed in since.
+    expected = connection.headers.get("guild-user")
+    if expected is not None and unquote(expected) != identity.user_id:
+        raise Rejected(409, "other_user", "Somebody else has signed in, so nothing was done.")
+    return await gateway.admit(identity)
 
 
 ThisCaller = Annotated[Caller, Depends(_caller_of)]

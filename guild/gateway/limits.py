@@ -75,7 +75,7 @@ class Sockets:
     @contextmanager
     def hold(self, user_id: str) -> Iterator[None]:
         if self._open[user_id] >= self._most:
-            detail = f"Too many open connections: the limit is {self._most}. Close a tab."
+            detail = f"Too many of your tabs or programs are connected: the limit is {self._most}. Close one."
             raise Rejected(429, "too_many_sockets", detail, retry_after=5)
         self._open[user_id] += 1
         try:

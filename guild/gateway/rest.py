@@ -10,7 +10,18 @@ from guild.core.directory import proxy_for
 from guild.core.users import Question, ThreadInfo
 from guild.gateway.caller import ThisCaller
 from guild.gateway.problems import Problem
-from guild.gateway.schemas import Accepted, AgentCard, Answer, Chat, Entry, Me, Rename, Reply, ThreadView
+from guild.gateway.schemas import (
+    Accepted,
+    AgentCard,
+    Answer,
+    Chat,
+    Entry,
+    Me,
+    Rename,
+    Reply,
+    ThreadView,
+    UserLimits,
+)
 from guild.gateway.sse import EventStream
 
 _InThread = Annotated[str | None, Query(description="A thread's id. Without one, the main thread")]
@@ -147,3 +158,11 @@ async def me(caller: ThisCaller, thread: _InThread = None) -> Me:
     """Who the caller is, and which of their turns are unanswered."""
     turns = await caller.thread(thread).turns()
     return Me(user_id=caller.user.id, operator=caller.identity.operator, turns=turns)
+
+
+@router.get("/limits")
+async def limits(caller: ThisCaller) -> UserLimits:
+    """What a client can check before it sends."""
+    gateway = caller.gateway
+    most = min(gateway.limits.max_body_bytes, gateway.access.guild.settings.max_message_bytes)
+    return UserLimits(max_message_bytes=most)

@@ -144,6 +144,11 @@ class Me(_Shape):
     """The conversation ids of the open turn and of those queued behind it."""
 
 
+class UserLimits(_Shape):
+    max_message_bytes: int
+    """The largest body of `POST /v1/chat`. In a `data:` URL, a file grows by a third."""
+
+
 def _html(said: object) -> str | None:
     if isinstance(said, UserChatResponse | HistoryEntry) and said.format == TextFormat.MARKDOWN:
         return to_html(said.text)

@@ -186,3 +186,11 @@ async def test_no_route_or_socket_gives_one_user_anothers_thread(site, guild, tr
     token = jwt.encode({"sub": thread_key("alice", "t"), "exp": time.time() + 600}, SECRET)
     refused = await site.http.get("/v1/transcript", headers={"Authorization": f"Bearer {token}"})
     assert refused.status_code == 401
+
+
+async def test_a_request_that_expects_another_user_does_nothing(site, guild):
+    await site.ask("bob", "hello")
+    refused = await site.call("bob", "DELETE", "/v1/history", headers={"Guild-User": "alice"})
+    assert (refused.status_code, refused.json()["code"]) == (409, "other_user")
+    assert len(await guild.user("bob").history()) == 2
+    assert (await site.call("zoë", "GET", "/v1/me", headers={"Guild-User": quote("zoë")})).status_code == 200

@@ -1,6 +1,9 @@
 // Calls the gateway as the signed-in user. Addresses are relative, so it works wherever it is mounted.
 
 const STORED = `guild:${new URL(".", location.href).pathname}`;
+/** A call is given up after this long, plus the time that its body takes on a slow link. */
+const PATIENCE_MS = 20_000;
+const SLOW_BYTES_PER_MS = 20;
 
 export class Problem extends Error {
   constructor({ status = 0, code = "", detail }) {
@@ -11,7 +14,7 @@ export class Problem extends Error {
 
   /** Whether the same request may well succeed in a moment. */
   get passing() {
-    return this.status === 0 || this.status >= 500;
+    return this.status === 0 || this.status >= 500 || this.code === "rate_limited";
   }
 }
 
@@ -24,6 +27,8 @@ export function backOff(failures) {
 export class Session {
   /** "token", "development" or "host", once `about` has answered. */
   kind = null;
+  /** Once this is set, the gateway refuses any call that would act for another user. */
+  user = null;
 
   /** The token, or the name in development. Each tab has its own, which ends with the tab. */
   get credential() {
@@ -40,18 +45,10 @@ export class Session {
     return about;
   }
 
-  async call(method, path, body, headers = {}) {
-    if (this.kind === "token") headers.Authorization = `Bearer ${this.credential}`;
-    if (body) headers["Content-Type"] = "application/json";
-    let response;
-    try {
-      response = await fetch(this.#address(path), { method, headers, body: body && JSON.stringify(body) });
-    } catch {
-      throw new Problem({ detail: "The gateway cannot be reached." });
-    }
-    const data = await response.json().catch(() => null);
-    if (response.ok) return data;
-    throw new Problem({ status: response.status, detail: `The gateway answered ${response.status}.`, ...data });
+  /** Resolves with the answer's JSON, and rejects with a `Problem`. */
+  async call(method, path, body, headers) {
+    const response = await this.request(method, path, body, headers);
+    return response.status === 204 ? null : response.json().catch(unreachable);
   }
 
   /** For calls that are safe to repeat: rides out a restart of the gateway. */
@@ -66,6 +63,19 @@ export class Session {
     }
   }
 
+  /** Like `call`, but resolves with the response as soon as it begins. */
+  async request(method, path, data, given = {}) {
+    const [headers, body] = [{ ...given }, data && JSON.stringify(data)];
+    if (this.kind === "token") headers.Authorization = `Bearer ${this.credential}`;
+    if (this.user) headers["Guild-User"] = encodeURIComponent(this.user);
+    if (body) headers["Content-Type"] = "application/json";
+    const signal = AbortSignal.timeout(PATIENCE_MS + Math.ceil((body?.length ?? 0) / SLOW_BYTES_PER_MS));
+    const response = await fetch(this.#address(path), { method, headers, body, signal }).catch(unreachable);
+    if (response.ok) return response;
+    const told = await response.json().catch(() => null);
+    throw new Problem({ status: response.status, detail: `The gateway answered ${response.status}.`, ...told });
+  }
+
   socket(cursor) {
     const address = this.#address("v1/ws");
     address.protocol = address.protocol.replace("http", "ws");
@@ -78,4 +88,8 @@ export class Session {
     if (this.kind === "development") address.searchParams.set("user", this.credential);
     return address;
   }
+}
+
+function unreachable(error) {
+  throw new Problem({ detail: `The gateway ${error.name === "TimeoutError" ? "does not answer" : "cannot be reached"}.` });
 }

@@ -7,6 +7,7 @@ const PROMPTS = {
   development: { label: "User", type: "text", hint: "This gateway is in development mode. Pick any name." },
   host: { hint: "Sign in to this site, then continue." },
 };
+const NOT_A_TOKEN = "That is not a token. A token has only letters, digits, dots, dashes and underscores.";
 
 /** Resolves once the session has something new to try. */
 export function signIn(session, reason = "") {
@@ -16,14 +17,20 @@ export function signIn(session, reason = "") {
   byId("sign-in-problem").textContent = reason;
   Object.assign(byId("credential-label"), { textContent: label, hidden: !label });
   Object.assign(input, { type, value: "", hidden: !label, disabled: !label });
-  // A header cannot carry every character that one might paste.
-  if (session.kind === "token") input.pattern = String.raw`\s*[\w.\-]+\s*`;
   form.hidden = false;
   input.focus();
   return new Promise((resolve) => {
     form.onsubmit = (event) => {
       event.preventDefault();
-      session.credential = input.value.trim();
+      const typed = input.value.trim();
+      const credential = session.kind === "token" ? typed.replace(/^bearer\s+/i, "") : typed;
+      // A header cannot carry every character that one might paste.
+      if (session.kind === "token" && !/^[\w.-]+$/.test(credential)) {
+        byId("sign-in-problem").textContent = NOT_A_TOKEN;
+        return input.select();
+      }
+      session.credential = credential;
+      input.value = "";
       form.hidden = true;
       resolve();
     };
