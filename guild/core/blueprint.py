@@ -73,7 +73,9 @@ class Blueprint:
         return self._by_name.get(name, self._for_any)
 
     def _takers(self, name: str) -> list[Handler]:
-        return [h for h in self.handlers if h.takes in (RawMessage, Any) or wire_name(h.takes) == name]
+        """A query comes first, since its requests pass the mailbox by, and no other handler may run there."""
+        takers = [h for h in self.handlers if h.takes in (RawMessage, Any) or wire_name(h.takes) == name]
+        return sorted(takers, key=lambda handler: not handler.mark.query)
 
     def _mistake(self, text: str, member: str = "") -> DefinitionError:
         return DefinitionError(f"{self.cls.__name__}{'.' if member else ''}{member} {text}")

@@ -1,10 +1,22 @@
 """Messages for an instance that waits: queries, early signals, and requests that time out behind it."""
 
 import asyncio
+from typing import Any
 
 import pytest
 
-from guild import Agent, AskTimeout, Context, DefinitionError, Guild, RemoteError, event, query, rpc
+from guild import (
+    Agent,
+    AskTimeout,
+    Context,
+    DefinitionError,
+    Guild,
+    RemoteError,
+    UserProxyAgent,
+    event,
+    query,
+    rpc,
+)
 from guild.core.blueprint import blueprint_of
 from guild.testing import GuildUnderTest
 from tests.support.guilds import spec_of
@@ -111,6 +123,45 @@ def test_a_type_is_either_a_query_or_a_request():
 
     with pytest.raises(DefinitionError, match="answers what a @query answers too"):
         blueprint_of(Both)
+
+
+async def test_a_handler_for_any_type_does_not_take_a_query(url):
+    """It would run beside the instance's own handler, and its change to the state would be dropped."""
+
+    class Counter(Agent):
+        state: Count
+
+        @rpc
+        async def anything(self, message: Any, ctx: Context) -> None:
+            self.state.total += 1
+
+        @query
+        async def read(self, message: Count, ctx: Context) -> Count:
+            return self.state
+
+    async with Guild.run(spec_of(counter=Counter), url) as guild:
+        await guild.ask("counter", Go())
+        assert await guild.ask("counter", Count(), expect=Count) == Count(total=1)
+
+
+async def test_a_timeout_does_not_say_whom_an_earlier_message_is_about(url):
+    class Refunds(Agent):
+        @event
+        async def refund(self, message: Go, ctx: Context) -> None:
+            await asyncio.gather(ctx.ask_user("Sure?", user_id="bob"), ctx.ask("refunds/bob", Count()))
+
+        @rpc
+        async def count(self, message: Count, ctx: Context) -> None:
+            await ctx.sleep("1h")
+
+    async with Guild.run(spec_of(refunds=Refunds, proxy=UserProxyAgent), url) as guild:
+        await guild.send("refunds", Go())
+        await guild.wait_idle()
+        with pytest.raises(
+            AskTimeout, match=r"waiting in ask_user, ask\(Count to refunds\) for an"
+        ) as raised:
+            await guild.ask("refunds", Count(), timeout=0.1)
+        assert "bob" not in str(raised.value)
 
 
 async def test_a_timeout_says_what_the_instance_waits_for(url):
