@@ -9,9 +9,10 @@ import orjson
 
 from guild.client.connection import Connection
 from guild.client.idempotency import MessageIdentity
+from guild.client.instances import with_state
 from guild.client.requests import Request
 from guild.core.directory import AgentInfo, Directory
-from guild.core.envelope import Head, StoredQuestion
+from guild.core.envelope import FORGET, INTERRUPT, Head, StoredQuestion
 from guild.core.ids import partition_of
 from guild.core.messages import RawMessage
 from guild.core.outcomes import FAILURE
@@ -78,6 +79,14 @@ async def _remove_instances(connection: Connection, user: str, threads: list[str
 
     instances = [(agent, key) for agent in directory for key in keys_of(agent)]
     withdrawn = failure_body("cancelled", why)
+    # A cancelled handler sends its compensations. They need the state, so they must come before it goes.
+    await asyncio.gather(
+        *(
+            _control(connection, agent, directory, key, INTERRUPT)
+            for agent, key in instances
+            if not agent.proxy
+        )
+    )
     # The proxies go last, so that they first handle whatever the other instances still send them.
     for proxies in (False, True):
         some = [(agent, key) for agent, key in instances if bool(agent.proxy) == proxies]
@@ -95,8 +104,21 @@ def _drop_thread(user: str, thread: str, batch: Batch) -> None:
     batch.drop(batch.keys.titles(user), thread)
 
 
+async def _threads_with_state(connection: Connection, user: str) -> set[str]:
+    """A late message can bring back an instance of a thread that was deleted, and so is in no list."""
+    directory = await connection.catalog.with_workers()
+    found = [
+        split_key(instance.key)
+        for agent in directory
+        if agent.scope == "thread"
+        async for instance in with_state(connection, agent.id, f"{user}#")
+    ]
+    return {thread for owner, thread in found if thread and owner == user}
+
+
 async def forget(connection: Connection, user: str, threads: list[str]) -> None:
     keys, submit = connection.keys, connection.writer.submit
+    threads = list({*threads, *await _threads_with_state(connection, user)})
     await _remove_instances(connection, user, [None, *threads], "The user who was asked has been forgotten.")
     own = {agent.id for agent in connection.catalog.directory if agent.scope != "shared" or agent.proxy}
 
@@ -120,9 +142,9 @@ async def forget(connection: Connection, user: str, threads: list[str]) -> None:
         return addressed or _head(fields).get("user") == user
 
     def names_them(fields: dict[bytes, bytes]) -> bool:
-        return any(
-            split_key(row[LOG_COLUMNS.index("key")])[0] == user for row in orjson.loads(fields[b"rows"])
-        )
+        rows = (dict(zip(LOG_COLUMNS, row, strict=False)) for row in orjson.loads(fields[b"rows"]))
+        named = (key for row in rows for key in (row["key"], (row.get("sender") or "").partition("/")[2]))
+        return any(split_key(key)[0] == user for key in named)
 
     await _purge(connection, keys.dead, is_theirs)
     await _purge(connection, keys.handled, names_them)
@@ -143,12 +165,18 @@ async def forget(connection: Connection, user: str, threads: list[str]) -> None:
 
 async def _forget_instance(connection: Connection, agent: AgentInfo, directory: Directory, key: str) -> None:
     """Remove a user's instance. Its worker does that, if it has one, since it may cache the state."""
-    identity, head, body = connection.compose(agent.id, RawMessage("guild.Forget", None), None)
-    head["control"] = "forget"
-    if not await send_and_wait(
-        connection, agent, directory, identity, head, lambda batch: batch.deliver(agent.id, key, head, body)
-    ):
+    if not await _control(connection, agent, directory, key, FORGET):
         await connection.writer.submit(partial(_drop_state, agent, key))
+
+
+async def _control(
+    connection: Connection, agent: AgentInfo, directory: Directory, key: str, name: str
+) -> bool:
+    identity, head, body = connection.compose(agent.id, RawMessage(name, None), None)
+    head["control"] = "forget"
+    return await send_and_wait(
+        connection, agent, directory, identity, head, lambda batch: batch.deliver(agent.id, key, head, body)
+    )
 
 
 def _drop_state(agent: AgentInfo, key: str, batch: Batch) -> None:

@@ -22,6 +22,9 @@ BASE_FORMAT = 1
 Format 2 otherwise only adds what format 1 ignores, so workers of both can serve one guild.
 """
 
+FORGET, INTERRUPT = "guild.Forget", "guild.Interrupt"
+"""The types of a `forget` control. Both cancel the earlier messages, and the second keeps the state."""
+
 _ADDRESS = re.compile(r"[\w.-]+/.+", re.DOTALL)
 
 Count = Annotated[int, Field(ge=0, lt=2**53)]

@@ -13,6 +13,7 @@ from typing import Any
 from guild.core.agent import BaseAgent
 from guild.core.blueprint import Handler
 from guild.core.context import running_handler
+from guild.core.envelope import INTERRUPT
 from guild.core.errors import HandlerTimeout
 from guild.core.messages import DATA
 from guild.core.outcomes import CANCELLED, Failure
@@ -170,7 +171,7 @@ class Run:
     async def _control(self) -> Finished | None:
         """The end of a message that replaces or removes the state, for which no handler runs."""
         if self.head["control"] in ("forget", "delete"):
-            result = Finished("ok", [], FORGOTTEN)
+            result = Finished("ok", [], None if self.head["type"] == INTERRUPT else FORGOTTEN)
         elif self.head["control"] == "set_state":
             result = Finished("ok", [], await self.instance.actor.vet(self.delivery.body))
         elif expiry.is_notice(self.head):

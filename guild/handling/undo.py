@@ -2,11 +2,20 @@
 
 from collections.abc import Iterable
 
+from guild.core.envelope import Head
 from guild.journal.entries import Entry
 from guild.outbound.batch import Batch
 
 UNDONE = b'{"undone":"1"}'
 """Stands for the journal in a dead letter whose compensations were sent."""
+
+COMPENSATION = "undo-"
+"""Starts the id of a compensation, and so that of its conversation."""
+
+
+def is_undoing(head: Head) -> bool:
+    """Whether this is a compensation, or a message that one has caused."""
+    return head["conv"].startswith(COMPENSATION)
 
 
 def send_compensations(entries: Iterable[Entry], batch: Batch) -> None:

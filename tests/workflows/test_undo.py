@@ -5,8 +5,20 @@ import threading
 
 import pytest
 
-from guild import Guild, InvalidValue, Refused
-from tests.support.scripted import Go, Note, Resume, guild_of, leftovers, notes, outcome_of, parked
+from guild import Agent, ChatRequest, Guild, InvalidValue, Refused, UserProxyAgent, event, rpc
+from tests.support.guilds import spec_of
+from tests.support.scripted import (
+    Go,
+    Note,
+    Notes,
+    Peer,
+    Resume,
+    guild_of,
+    leftovers,
+    notes,
+    outcome_of,
+    parked,
+)
 from tests.support.waiting import eventually
 
 
@@ -132,6 +144,42 @@ async def test_removing_the_agent_by_force_sends_them(redis_url):
         await guild.remove("main", force=True)
         await guild.wait_idle()
         assert await notes(guild) == ["refund", "release"]
+
+
+class Order(Agent):
+    """Its compensation needs its state, and takes long enough for a removal to catch up with it."""
+
+    scope = "thread"
+    state: Notes
+
+    @rpc
+    async def chat(self, message: ChatRequest, ctx):
+        await ctx.send(self.id, Go(), detach=message.text == "detached")
+        return ctx.defer()
+
+    @event
+    async def place(self, message: Go, ctx):
+        self.state.texts.append("charge 7")
+        await ctx.compensate(self.id, Note(text="refund"))
+        await wait(ctx)
+
+    @event
+    async def undo(self, message: Note, ctx):
+        await ctx.sleep(0.1)
+        await ctx.send("peer", Note(text=f"{message.text} {self.state.texts.pop()}"))
+
+
+@pytest.mark.parametrize("text", ["in the turn", "detached"])
+@pytest.mark.parametrize("removed", ["user", "thread"])
+async def test_removing_a_user_or_thread_lets_them_run_first(url, text, removed):
+    proxy = UserProxyAgent, {"properties": {"default_target": "order"}}
+    async with Guild.run(spec_of(order=Order, peer=Peer, proxy=proxy), url) as guild:
+        ann = guild.user("ann")
+        await ann.thread("t").send(text)
+        await guild.wait_idle()
+        await (ann.forget() if removed == "user" else ann.thread("t").delete())
+        assert await eventually(lambda: notes(guild)) == ["refund charge 7"]
+        assert [each async for each in guild.instances("order")] == []
 
 
 async def test_a_retry_past_a_clean_up_that_has_acted_is_warned_of(url, caplog):

@@ -16,6 +16,7 @@ from guild.core.requests import expected_for
 from guild.handling.calls.cancelling import cancelled_in_turn
 from guild.handling.checkpoints import Checkpoints
 from guild.handling.outbox import change_conversation, check_cycle
+from guild.handling.undo import COMPENSATION
 from guild.journal.entries import Entry
 from guild.journal.values import digest_of
 from guild.outbound import gathering
@@ -36,7 +37,7 @@ async def compensate(checkpoints: Checkpoints, to: AgentId | str, message: objec
     (name, body), target = encode(message, outbox.settings), await outbox.resolve(to)
 
     def keep_message(entry: Entry) -> None:
-        head = outbox.child_head(outbox.id_of(entry.slot), name)
+        head = outbox.child_head(COMPENSATION + outbox.id_of(entry.slot), name)
         change_conversation(head, head["id"], head.get("user"), head.get("thread"))
         entry.undo = {"agent": target.type, "key": target.key, "head": head, "body": body.decode()}
 

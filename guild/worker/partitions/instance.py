@@ -18,6 +18,7 @@ from guild.handling.interfaces import Services
 from guild.handling.mailbox import Delivery, Mailbox
 from guild.handling.results import Finished, NeedsNewerCode, Parked, Result, Retry
 from guild.handling.run import Run, Watch
+from guild.handling.undo import is_undoing
 from guild.journal import activity
 from guild.outbound.declarations import Hosting
 from guild.worker.partitions.changes import Changes
@@ -106,8 +107,9 @@ class Instance:
             self.inbox.spilled += 1
             return False
         if "control" in head and head["control"] == "forget":
-            for earlier in [each for each in mailbox.loaded() if "control" not in each.head]:
-                self.overrule(earlier, CANCELLED)
+            for earlier in list(mailbox.loaded()):
+                if "control" not in earlier.head and not is_undoing(earlier.head):
+                    self.overrule(earlier, CANCELLED)
         mailbox.append(delivery)
         self.inbox.hold(delivery)
         if cancelled:
