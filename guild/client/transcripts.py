@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-import orjson
+from pydantic_core import from_json
 
 from guild.client.connection import Connection
 from guild.core.envelope import StoredQuestion
@@ -104,7 +104,7 @@ def _read(name: str, body: bytes) -> tuple[Any, Any] | None:
         case screens.CHANGED:
             return "changed", Changed()
         case screens.QUESTION | screens.QUESTION_CLOSED:
-            return name.strip("()"), read_question(orjson.loads(body))
+            return name.strip("()"), read_question(from_json(body))
     kind, cls = _MESSAGES.get(name, (None, object))
     return (kind, decode(cls, name, body)) if kind else None
 

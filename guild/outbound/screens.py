@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
-import orjson
+from pydantic_core import from_json, to_json
 
 from guild.core.codec import plain_json
 from guild.core.durations import milliseconds
 from guild.core.settings import Settings
 from guild.core.threads import thread_key
-from guild.core.users import HistoryEntry, shortened
+from guild.core.users import CUT, HistoryEntry, shortened
 from guild.streams.effects import Effects
 
 # The names of events that are not messages. No message type has a bracket in its name.
@@ -85,18 +85,20 @@ def as_transcribed(entry: HistoryEntry) -> bytes:
 
 def _abridged(body: bytes, most: int) -> bytes:
     """An event that is too large for the transcript, with its attachments by name and its text cut short."""
-    data: dict[str, Any] = orjson.loads(body)
+    data: dict[str, Any] = from_json(body)  # A user's answer may have integers that orjson cannot hold.
+    for field, left in (("schema", {}), ("answer", CUT.strip())):
+        if not isinstance(data.get(field, ""), str) and len(to_json(data[field])) > most // 3:
+            data[field] = left
     parts = data["content"] if isinstance(data.get("content"), list) else []
     del parts[100:]
     for part in parts:
         if part.get("url", "").startswith("data:"):
             part["url"] = ""
-    while len(written := plain_json(data)) > most:
+    while len(written := to_json(data)) > most:
         texts = [(each, field) for each in (data, *parts) for field in each if isinstance(each[field], str)]
         holder, field = max(texts, key=lambda text: len(text[0][text[1]]))
         if (size := len(holder[field].encode())) < 200:
-            # What is left is many short parts, or a question's schema or answer.
-            del parts[1:]
-            return plain_json(data | {"schema": {}, "answer": "[…]"} if "schema" in data else data)
+            del parts[1:]  # What is left is many short parts.
+            return to_json(data)
         holder[field] = shortened(holder[field], int(0.98 * size * most / len(written)))
     return written

@@ -2,9 +2,10 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from guild import (
     Agent,
@@ -147,6 +148,52 @@ async def test_a_transcript_keeps_questions_with_their_answers(url):
         assert await alice.transcript() == []
 
 
+class Asker(Agent):
+    expect = None
+
+    @rpc
+    async def chat(self, message: ChatRequest, ctx):
+        return str(await ctx.ask_user("How many?", expect=self.expect))
+
+
+@asynccontextmanager
+async def asked(url, expect):
+    """Alice, with a turn that waits for her answer."""
+    proxy = UserProxyAgent, {"properties": {"default_target": "desk"}}
+    desk = type("Asker", (Asker,), {"expect": expect})
+    async with Guild.run(spec_of(user=proxy, desk=desk, settings={"transcript_bytes": 4096}), url) as guild:
+        alice = guild.user("alice")
+        await alice.send("ask")
+        yield alice, (await eventually(alice.questions))[0]
+
+
+@pytest.mark.parametrize(
+    ("expect", "digits"), [(int, 30), (int, 400), (int, 2000), (Annotated[int, Field(lt=2**256)], 30)]
+)
+async def test_large_numbers_in_questions_and_answers_break_nothing(url, expect, digits):
+    number = 10**digits + 1
+    async with asked(url, expect) as (alice, question):
+        await alice.answer(question.id, number)
+
+        async def ended():
+            return (await alice.transcript())[-1].ends_turn
+
+        await eventually(ended)
+        assert (await alice.history())[-1].text == str(number)
+        assert said(await alice.transcript())[2] == ("answer", str(number) if digits < 1000 else "[…]")
+
+
+async def test_a_question_with_a_large_schema_keeps_its_text_and_is_not_taken_for_answered(url):
+    async with asked(url, Literal[tuple(range(1000))]) as (alice, _):
+        assert said(await alice.transcript())[1] == ("question", "How many?")
+        await alice.cancel()
+
+        async def closed():
+            return ("question_closed", "How many?") in said(await alice.transcript())
+
+        await eventually(closed)
+
+
 async def test_the_events_after_a_transcripts_cursor_continue_it(url):
     async with running(url) as guild:
         alice = guild.user("alice")
@@ -245,6 +292,51 @@ async def test_forget_leaves_nothing_of_any_thread_and_tells_open_screens(redis_
         with redis_server.client() as client:
             kinds = {str(key).split(":")[2].strip("'") for key in client.keys("*")}
         assert not kinds & {"transcript", "threads", "titles", "state", "events", "pieces", "timers"}
+
+
+class Archive(Agent):
+    """A shared agent, whose reply may come when the thread is gone."""
+
+    @event
+    async def note(self, message: Note, ctx):
+        await ctx.wait_for(Notes, timeout="1h")
+        await ctx.send("desk", message)
+
+
+class Clerk(Desk):
+    @rpc
+    async def chat(self, message: ChatRequest, ctx):
+        await ctx.send("archive", Note(text=message.text), detach=True)
+
+
+@asynccontextmanager
+async def archiving(url):
+    proxy = UserProxyAgent, {"properties": {"default_target": "desk"}}
+    async with Guild.run(spec_of(user=proxy, desk=Clerk, archive=Archive), url) as guild:
+        yield guild
+
+
+async def test_forget_finds_an_instance_that_came_back_after_its_thread_was_deleted(url):
+    async with archiving(url) as guild:
+        for user in ("alice", "alice#2"):
+            await guild.user(user).thread("t").ask("secret")
+            await guild.user(user).thread("t").delete()
+            await guild.send("archive", Notes())
+            await guild.wait_idle()
+        await guild.user("alice").forget()
+        assert [each.key async for each in guild.instances("desk")] == [thread_key("alice#2", "t")]
+
+
+async def test_forget_removes_log_rows_that_name_the_user_as_a_sender(redis_url, redis_server):
+    async with archiving(redis_url) as guild:
+        await guild.user("alice").thread("t").ask("secret")
+        await guild.wait_idle()
+        await guild.send("archive", Notes())
+        await guild.wait_idle()
+        await guild.user("alice").forget()
+        with redis_server.client() as client:
+            (log,) = client.keys("*:handled")
+            assert "alice" not in str(client.xrange(log))
 
 
 async def test_a_history_of_format_1_starts_the_main_threads_transcript(redis_url, redis_server):

@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+import orjson
+from pydantic_core import to_json
+
 from guild.core.codec import codec_for
 from guild.core.durations import Duration, milliseconds
 from guild.core.envelope import StoredQuestion, waiting_timers
@@ -129,6 +132,8 @@ async def _open(
 ) -> None:
     """Put the question. One that an earlier run withdrew is put again only if this run still wants it."""
     journal, head, withdrawn = checkpoints.journal, checkpoints.delivery.head, entry.question
+    # The commit must be able to write it. An integer beyond 64 bits becomes a float, as readers would see it.
+    schema = orjson.loads(to_json(schema))
     await journal.until_replayed(entry)
     state = await checkpoints.snapshot()
     checkpoints.timed_reply(entry, timeout_ms)
