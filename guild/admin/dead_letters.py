@@ -1,17 +1,17 @@
 """Lists dead letters and acts on them in bulk, in bounded steps because there may be a great many."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from guild.admin.dead_tally import Tally, read_tally
+from guild.admin.paging import MOST_STEPS, Page, numbers_in
 from guild.client.connection import Connection
-from guild.client.dead_letters import DeadLetter, find_each, gone, read_dead_letter
-from guild.core.errors import InvalidValue, NotFound
-from guild.core.settings import MIB
+from guild.client.dead_letters import DeadLetter, find_each, gone, is_id, read_dead_letter
+from guild.core.errors import Cancelled, InvalidValue, NotFound
+from guild.streams.broker import Broker, entry_order
 from guild.streams.commands import logs
-
-_NEWEST = 1000
 
 
 @dataclass(slots=True)
@@ -23,31 +23,71 @@ class BulkResult:
     """The error for each dead letter that was left unchanged, by its id."""
 
 
-async def newest_letters(connection: Connection, most: int = _NEWEST) -> list[DeadLetter]:
-    """Return the newest dead letters first, without payloads: `most` of them, or fewer if they are large."""
-    entries, _ = await logs.sample(
-        connection.broker, connection.keys.dead, most, newest_first=True, most_bytes=4 * MIB
-    )
-    return [read_dead_letter(entry) for entry in entries]
+@dataclass(frozen=True, slots=True)
+class DeadCount:
+    agent: str
+    reason: str
+    count: int
+
+
+async def read_counts(broker: Broker) -> list[DeadCount]:
+    return [DeadCount(*names, count) for names, count in sorted((await read_tally(broker)).counts.items())]
+
+
+async def letters_page(
+    broker: Broker, agent: str | None, reason: str | None, cursor: str | None, most: int
+) -> Page[DeadLetter]:
+    """Up to `most` dead letters that match, newest first and without payloads.
+
+    The cursor is the id at which to go on, so letters that come or go meanwhile shift no page.
+    """
+    before = b"%d-%d" % tuple(numbers_in(cursor, 2)) if cursor else None
+    letters: list[DeadLetter] = []
+    steps = 0
+    for after, end in _spans_with(await read_tally(broker), agent, reason):
+        before = min(filter(None, (before, end)), key=entry_order, default=None)
+        more = before is None or entry_order(after) < entry_order(before)
+        while more:
+            if before and steps >= MOST_STEPS:
+                return Page(letters, before.decode())
+            entries, following = await logs.back_from(broker, broker.keys.dead, before, after)
+            letters += (each for each in map(read_dead_letter, entries) if _matches(each, agent, reason))
+            if len(letters) > most:
+                return Page(letters[:most], letters[most - 1].id)
+            before, more, steps = entries[-1][0] if entries else before, bool(following), steps + 1
+    return Page(letters, None)
+
+
+def _spans_with(tally: Tally, agent: str | None, reason: str | None) -> Iterator[tuple[bytes, bytes | None]]:
+    """The pairs of ids between which letters that match may lie, newest first."""
+    yield tally.last, None
+    agent_type = agent and agent.partition("/")[0]
+    for stretch in reversed(tally.stretches):
+        if any(agent_type in (None, names[0]) and reason in (None, names[1]) for names in stretch.counts):
+            milliseconds, sequence = entry_order(stretch.last)
+            yield stretch.after, b"%d-%d" % (milliseconds, sequence + 1)
+
+
+def _matches(letter: DeadLetter, agent: str | None, reason: str | None) -> bool:
+    return agent in (None, letter.agent.type, str(letter.agent)) and reason in (None, letter.reason)
 
 
 async def matching(
-    connection: Connection, agent: str | None, reason: str | None, *, payloads: bool
+    connection: Connection, agent: str | None, reason: str | None, *, payloads: bool, after: str | None = None
 ) -> AsyncIterator[DeadLetter]:
-    """Yield the dead letters that match, oldest first.
+    """Yield the dead letters that match, oldest first, from the start or after the one with this id.
 
     Those added after the call are left out, because one that is retried may fail again at once.
     """
+    if after is not None and not is_id(after):
+        raise InvalidValue(f"{after!r} is not the id of a dead letter. `guild dead` lists them.")
     broker, stream = connection.broker, connection.keys.dead
     last, _ = await logs.sample(broker, stream, 1, newest_first=True)
     if not last:
         return
-    async for page in logs.pages(broker, stream, whole=False, until=last[0][0]):
-        letters = [
-            letter
-            for letter in map(read_dead_letter, page)
-            if agent in (None, letter.agent.type, str(letter.agent)) and reason in (None, letter.reason)
-        ]
+    start = after.encode() if after else None
+    async for page in logs.pages(broker, stream, whole=False, after=start, until=last[0][0]):
+        letters = [letter for letter in map(read_dead_letter, page) if _matches(letter, agent, reason)]
         if payloads:
             found = find_each(connection, [letter.id for letter in letters], whole=True)
             letters = [read_dead_letter(entry) async for entries in found for entry in entries]
@@ -58,13 +98,13 @@ async def matching(
 async def apply_to_each(
     connection: Connection, action: Callable[[Connection, str], Awaitable[None]], ids: Iterable[str]
 ) -> BulkResult:
-    """Apply an action to each id in order. One that is gone or unreadable does not stop the others."""
+    """Apply an action to each id in order. One that is gone or refused does not stop the others."""
     result, distinct = BulkResult(), list(dict.fromkeys(ids))
 
     async def apply(letter_id: str) -> None:
         try:
             await action(connection, letter_id)
-        except (NotFound, InvalidValue) as error:
+        except (NotFound, InvalidValue, Cancelled) as error:
             result.errors[letter_id] = str(error)
         else:
             result.done.append(letter_id)

@@ -1,4 +1,4 @@
-"""Reads a guild's status, at a cost that does not grow with its backlog."""
+"""Reads a guild's status, at a cost that is bounded however long its backlog is."""
 
 import asyncio
 import heapq
@@ -9,15 +9,24 @@ from datetime import datetime, timedelta
 from typing import get_args
 
 from guild.admin import stuck
-from guild.admin.dead_letters import newest_letters
+from guild.admin.dead_tally import read_tally
+from guild.admin.limits import LimitStatus, read_limits
+from guild.admin.schedules import ScheduleStatus, read_schedules
 from guild.admin.stuck import Stuck
 from guild.admin.traffic import FAILURES, rates
-from guild.admin.unfinished import MOST_RECORDS, Inbox, Unfinished, busy_inboxes, waiting_handlers
+from guild.admin.unfinished import (
+    MOST_RECORDS,
+    Inbox,
+    Unfinished,
+    busy_inboxes,
+    waiting_handlers,
+    with_compensations,
+)
 from guild.client.connection import Connection
 from guild.core.directory import WorkerInfo
 from guild.outbound.clock import moment
 from guild.streams.broker import entry_order
-from guild.streams.commands import handled_log, instances, logs, timers
+from guild.streams.commands import handled_log, instances, timers
 
 _FRONT = 32
 _LEAST_SHARE = 100
@@ -78,33 +87,40 @@ class Status:
     """How many waiting or parked handlers were not read, because there are too many."""
     dead_letters: int
     expired_dead_letters: int
+    limits: list[LimitStatus]
+    schedules: list[ScheduleStatus]
     sampled: bool
     """There were too many to read, so an agent's counts of messages by state may be too low."""
 
 
 async def read_status(connection: Connection, guild_id: str, *, most: int, slow_after: float) -> Status:
-    broker, keys, directory = connection.broker, connection.keys, connection.catalog.directory
+    broker, directory = connection.broker, connection.catalog.directory
     now_ms, skew_ms = await timers.guild_time(broker)
     now = moment(now_ms)
     inboxes = await busy_inboxes(connection, skew_ms)
     fronts = await asyncio.gather(*(inbox.peek(_FRONT) for inbox in inboxes))
-    (described, leases), counts, rate, letters = await asyncio.gather(
-        broker.roster(), _counts(connection), rates(connection, now), newest_letters(connection)
+    (described, leases), counts, rate, tally = await asyncio.gather(
+        broker.roster(), _counts(connection), rates(connection, now), read_tally(broker)
     )
-    waiting_total, dead_total, waiting = await asyncio.gather(
-        instances.count_waiting(broker), logs.length(broker, keys.dead), waiting_handlers(connection)
+    waiting_total, waiting = await asyncio.gather(
+        instances.count_waiting(broker), waiting_handlers(connection)
     )
     retries, retrying, retries_sampled = await _retries(inboxes, waiting, most)
 
     workers = sorted(map(WorkerInfo.model_validate_json, described), key=lambda worker: worker.id)
     waits = Counter((message.agent.partition("/")[0], message.state) for message in waiting.values())
     parked = sum(message.state == "parked" for message in waiting.values())
-    dead = Counter(letter.agent.type for letter in letters)
-    limits = {
+    dead: Counter[str] = Counter()
+    for (agent_id, _), count in tally.counts.items():
+        dead[agent_id] += count
+    patience = {
         "lease": timedelta(seconds=connection.settings.lease),
         "slow_after": timedelta(seconds=slow_after),
     }
-    agents, found = [], [Stuck.of("retrying", message) for message in retries]
+    agents, found = (
+        [],
+        [Stuck.of("retrying", message) for message in await with_compensations(broker, retries)],
+    )
     for agent in directory:
         own = {inbox: front for inbox, front in zip(inboxes, fronts, strict=True) if inbox.agent == agent.id}
         hosts, outcomes = [worker for worker in workers if agent.id in worker.agents], counts[agent.id]
@@ -129,8 +145,9 @@ async def read_status(connection: Connection, guild_id: str, *, most: int, slow_
         if not hosts:
             found.append(stuck.unhosted(agent, row.backlog, row.oldest_at))
         elif first := stuck.oldest_ready(front.messages for front in own.values()):
-            found += filter(None, [stuck.held_up(first, agent, hosts, age=now - first.since, **limits)])
+            found += filter(None, [stuck.held_up(first, agent, hosts, age=now - first.since, **patience)])
     longest = heapq.nsmallest(most, waiting.values(), key=lambda each: (each.state != "parked", each.since))
+    longest = await with_compensations(broker, longest)
     found += (Stuck.of("parked" if each.state == "parked" else "waiting", each) for each in longest)
 
     held = Counter(leases.values())
@@ -146,9 +163,11 @@ async def read_status(connection: Connection, guild_id: str, *, most: int, slow_
         waiting=max(waiting_total - parked, 0),
         parked=parked,
         unread=max(waiting_total - MOST_RECORDS, 0),
-        dead_letters=dead_total,
+        dead_letters=tally.length,
         expired_dead_letters=counts[""].get("dead_expired", 0),
-        sampled=retries_sampled or len(waiting) == MOST_RECORDS or len(letters) < dead_total,
+        limits=await read_limits(broker, connection.catalog.about.limits, waiting.values(), now_ms),
+        schedules=await read_schedules(broker, directory),
+        sampled=retries_sampled or len(waiting) == MOST_RECORDS or dead.total() < tally.length,
     )
 
 

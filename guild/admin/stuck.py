@@ -23,11 +23,14 @@ class Stuck:
     """The next attempt, or the first deadline of the wait."""
     type: str | None = None
     conversation_id: str | None = None
+    journal_id: str | None = None
+    compensations: tuple[str, ...] = ()
+    """What is sent if its handler ends without success."""
 
     @classmethod
     def of(cls, kind: Kind, message: Unfinished, why: str = "") -> Self:
         about = (message.since, message.until, message.type, message.conversation_id)
-        return cls(kind, message.agent, why or message.why, *about)
+        return cls(kind, message.agent, why or message.why, *about, message.journal_id, message.compensations)
 
 
 def unhosted(agent: AgentInfo, backlog: int, oldest_at: datetime | None) -> Stuck:

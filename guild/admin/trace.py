@@ -2,23 +2,35 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 import orjson
 
-from guild.admin.dead_letters import newest_letters
 from guild.admin.traffic import Filter, Handled, recent
-from guild.admin.unfinished import MOST_RECORDS, Inbox, Unfinished, busy_inboxes, waiting_handlers
+from guild.admin.unfinished import (
+    MOST_RECORDS,
+    Inbox,
+    Unfinished,
+    busy_inboxes,
+    waiting_handlers,
+    with_compensations,
+)
 from guild.client.connection import Connection
+from guild.client.dead_letters import read_dead_letter
 from guild.core.ids import partition_of
 from guild.outbound.clock import moment
-from guild.streams.commands import timers
+from guild.streams.broker import Broker
+from guild.streams.commands import handled_log, surveys, timers
 
 _MOST_ROWS = 5000
 _MOST_DELAYED = 200
-_INBOX_END = 200
+_MOST_PAGES = 100
+"""How many pages of all the inboxes together are searched, and how many of the dead letters."""
+_COMMIT_MARGIN_MS = 60_000
+"""How long after its last attempt a dead letter is expected to be stored."""
+_CLOCK_MARGIN_MS = 1000
 
 
 @dataclass(slots=True)
@@ -48,21 +60,33 @@ class Trace:
     """Each is followed by those that it caused, one deeper. A list, since chains can be very long."""
     truncated: bool
     """The conversation is too long to show, so its start is left out."""
+    searched_all: bool
+    """False if the inboxes were too long to search whole, so that queued messages may be missing."""
+    finished: bool
+    """Nothing of it is queued, running, waiting or delayed, so a cancel would stop nothing."""
 
 
 async def read_trace(connection: Connection, conversation_id: str) -> Trace:
-    broker = connection.broker
+    broker, wanted = connection.broker, Filter(conversation_id=conversation_id)
     now_ms, skew_ms = await timers.guild_time(broker)
-    now = moment(now_ms)
-    rows = await recent(connection, _MOST_ROWS + 1, Filter(conversation_id=conversation_id))
-    unfinished = await _in_inboxes(connection, conversation_id, rows, skew_ms)
-    spans = _spans(rows[-_MOST_ROWS:], unfinished + await _delayed(connection, conversation_id))
-    if any(span.state == "dead" for span in spans.values()):
-        for letter in await newest_letters(connection):
-            if span := spans.get((letter.message_id, str(letter.agent))):
-                span.dead_letter_id = letter.id
-    cancelled = await timers.is_cancelled(broker, conversation_id)
-    return Trace(conversation_id, now, cancelled, list(in_tree_order(spans.values())), len(rows) > _MOST_ROWS)
+    end = await handled_log.last_number(broker)
+    rows = await recent(connection, _MOST_ROWS + 1, wanted, end)
+    delayed = await _delayed(connection, conversation_id)
+    unfinished, searched_all = await _in_inboxes(connection, conversation_id, rows, skew_ms)
+    # A message that was handled during the search may have sent to an inbox that had been searched.
+    meanwhile = await recent(connection, _MOST_ROWS, wanted, after=end)
+    rows += meanwhile
+    spans = _spans(rows[-_MOST_ROWS:], delayed + await _explained(connection, unfinished))
+    await _find_dead_letters(broker, conversation_id, spans, skew_ms)
+    return Trace(
+        conversation_id=conversation_id,
+        at=moment(now_ms),
+        cancelled=await timers.is_cancelled(broker, conversation_id),
+        spans=list(in_tree_order(spans.values())),
+        truncated=len(rows) > _MOST_ROWS,
+        searched_all=searched_all,
+        finished=searched_all and not (unfinished or delayed or meanwhile),
+    )
 
 
 def _spans(rows: Iterable[Handled], unfinished: Iterable[Unfinished]) -> dict[tuple[str, str], Span]:
@@ -102,8 +126,23 @@ def in_tree_order(spans: Iterable[Span]) -> Iterator[Span]:
 
 async def _in_inboxes(
     connection: Connection, conversation_id: str, rows: Sequence[Handled], skew_ms: int
+) -> tuple[list[Unfinished], bool]:
+    """Find the conversation's unfinished messages, and say whether every inbox was searched whole."""
+    inboxes = await busy_inboxes(connection, skew_ms)
+    backlog = sum(inbox.length for inbox in inboxes)
+    searches = await asyncio.gather(
+        *(inbox.search(conversation_id, _MOST_PAGES * inbox.length // backlog + 1) for inbox in inboxes)
+    )
+    found = [message for messages, _ in searches for message in messages]
+    if too_long := [inbox for inbox, (_, whole) in zip(inboxes, searches, strict=True) if not whole]:
+        found += await _started(connection, conversation_id, rows, too_long)
+    return [message for message in found if message.conversation_id == conversation_id], not too_long
+
+
+async def _started(
+    connection: Connection, conversation_id: str, rows: Sequence[Handled], inboxes: Sequence[Inbox]
 ) -> list[Unfinished]:
-    """Find the conversation's messages that wait, are being retried, or are near an end of an inbox."""
+    """The messages that wait or are retried have records, by which they are found however deep they lie."""
     waiting = (await waiting_handlers(connection)).values()
     holders = {each.agent for each in waiting if each.conversation_id == conversation_id}
     holders |= {row.agent for row in rows if row.outcome == "retried"}
@@ -112,18 +151,40 @@ async def _in_inboxes(
     for agent, _, key in (holder.partition("/") for holder in holders):
         if agent in directory:
             keys_at[agent, partition_of(key, directory[agent].partitions)].add(key)
+    found = []
+    for inbox in inboxes:
+        if keys := keys_at[inbox.agent, inbox.partition]:
+            records = await inbox.progress_records(MOST_RECORDS)
+            found += await inbox.look_up(each for each in records if records[each].key in keys)
+    return found
 
-    async def search(inbox: Inbox) -> list[Unfinished]:
-        found = (await inbox.peek(_INBOX_END)).messages
-        if len(found) < inbox.length:
-            found += (await inbox.peek(_INBOX_END, newest_first=True)).messages
-            if keys := keys_at[inbox.agent, inbox.partition]:
-                records = await inbox.progress_records(MOST_RECORDS)
-                found += await inbox.look_up(each for each in records if records[each].key in keys)
-        return [message for message in found if message.conversation_id == conversation_id]
 
-    searches = await asyncio.gather(*map(search, await busy_inboxes(connection, skew_ms)))
-    return [message for found in searches for message in found]
+async def _explained(connection: Connection, messages: Sequence[Unfinished]) -> list[Unfinished]:
+    """Add each message's compensations, and say which of them no worker will take."""
+    if not messages:
+        return []
+    hosted = {
+        agent for worker in (await connection.catalog.with_workers()).workers for agent in worker.agents
+    }
+    return [
+        replace(message, unhosted=message.agent.partition("/")[0] not in hosted)
+        for message in await with_compensations(connection.broker, messages)
+    ]
+
+
+async def _find_dead_letters(
+    broker: Broker, conversation_id: str, spans: Mapping[tuple[str, str], Span], skew_ms: int
+) -> None:
+    """A dead letter's id is the time of its commit, so only those from about that time are searched."""
+    lasts = [span.attempts[-1] for span in spans.values() if span.state == "dead"]
+    if ends := [int(last.at.timestamp() * 1000) + last.ms for last in lasts]:
+        start, end = b"%d" % (min(ends) - skew_ms - _CLOCK_MARGIN_MS), b"%d" % (max(ends) + _COMMIT_MARGIN_MS)
+        entries, _ = await surveys.search(
+            broker, broker.keys.dead, conversation_id, pages=_MOST_PAGES, start=start, end=end
+        )
+        for letter in map(read_dead_letter, entries):
+            if span := spans.get((letter.message_id, str(letter.agent))):
+                span.dead_letter_id = letter.id
 
 
 async def _delayed(connection: Connection, conversation_id: str) -> list[Unfinished]:

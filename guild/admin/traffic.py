@@ -74,15 +74,17 @@ class Filter:
         )
 
 
-async def recent(connection: Connection, most: int, wanted: Filter, end: int | None = None) -> list[Handled]:
-    """The last `most` rows that match, up to the number `end`, oldest first."""
+async def recent(
+    connection: Connection, most: int, wanted: Filter, end: int | None = None, *, after: int = 0
+) -> list[Handled]:
+    """The last `most` rows that match, after the number `after` and up to the number `end`, oldest first."""
     end = await handled_log.last_number(connection.broker) if end is None else end
     # Most entries can be passed over without being parsed.
     mark = orjson.dumps(wanted.conversation_id) if wanted.conversation_id else b""
     page_rows = min(most, _PAGE_ROWS) if wanted == Filter() else _PAGE_ROWS
     rows: list[Handled] = []
-    while end > 0 and len(rows) < most:
-        start = max(end - page_rows, 0)
+    while end > after and len(rows) < most:
+        start = max(end - page_rows, after)
         page = await handled_log.newest_first(connection.broker, start + 1, end)
         if not page:
             break

@@ -5,21 +5,26 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from typing import Literal, NamedTuple, Self
 
 import orjson
 
+from guild.admin.journals import read_compensations
+from guild.admin.paging import MOST_STEPS, Page, numbers_in
 from guild.client.connection import Connection
 from guild.core.envelope import Head, read_entry
 from guild.core.errors import InvalidMessage
 from guild.handling.mailbox import Progress
 from guild.journal.replay import ADVICE
 from guild.outbound.clock import moment
-from guild.streams.broker import Entry, entry_order
-from guild.streams.commands import instances, logs
+from guild.streams.broker import Broker, Entry, entry_order
+from guild.streams.commands import instances, logs, surveys
 
 MOST_RECORDS = 20_000
 """The most waiting handlers, and the most progress records, that one query reads."""
+
+_FILTERED_STEP = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +43,13 @@ class Unfinished:
     why: str = ""
     parent_id: str | None = None
     sender: str | None = None
+    limits: tuple[str, ...] = ()
+    """The limits at which its steps wait."""
+    journal_id: str | None = None
+    compensations: tuple[str, ...] = ()
+    """What is sent if it ends without success. Only `with_compensations` fills this in."""
+    unhosted: bool = False
+    """No live worker hosts its agent. Only a trace fills this in."""
 
     @classmethod
     def of(cls, instance: str, head: Head, since: datetime) -> Self:
@@ -46,7 +58,7 @@ class Unfinished:
 
 
 class Peek(NamedTuple):
-    """The messages at one end of an inbox."""
+    """The messages at the front of an inbox."""
 
     first_arrived_at: datetime | None
     messages: list[Unfinished]
@@ -72,9 +84,17 @@ class Inbox:
         records = await instances.sample_progress(self.connection.broker, self.agent, self.partition, most)
         return {entry_id: Progress.from_json(record) for entry_id, record in records.items()}
 
-    async def peek(self, most: int, *, newest_first: bool = False) -> Peek:
-        entries, _ = await logs.sample(self.connection.broker, self._stream, most, newest_first=newest_first)
+    async def peek(self, most: int) -> Peek:
+        entries, _ = await logs.sample(self.connection.broker, self._stream, most)
         return Peek(self._arrival(entries[0][0]) if entries else None, await self._explain(entries))
+
+    async def search(self, conversation_id: str, pages: int) -> tuple[list[Unfinished], bool]:
+        """A conversation's messages, and whether all were seen. If not, the newest page was read as well."""
+        find = partial(surveys.search, self.connection.broker, self._stream, conversation_id)
+        entries, whole = await find(pages=pages)
+        if not whole:
+            entries += (await find(pages=1, newest_first=True))[0]
+        return await self._explain(entries), whole
 
     def _arrival(self, entry_id: bytes) -> datetime:
         return moment(entry_order(entry_id)[0] + self.skew_ms)
@@ -103,8 +123,9 @@ class Inbox:
 
 
 def _explained(message: Unfinished, progress: Progress, wait: bytes | None) -> Unfinished:
-    if wait:
-        return replace(_read_wait(wait), parent_id=message.parent_id, sender=message.sender)
+    if wait and progress.journal:
+        return replace(read_wait(progress.journal, wait), parent_id=message.parent_id, sender=message.sender)
+    message = replace(message, journal_id=progress.journal)
     if progress.failures:
         why = f"Attempt {progress.failures} failed: {progress.error}"
         return replace(message, state="retrying", until=moment(progress.retry_at), why=why)
@@ -125,10 +146,37 @@ async def busy_inboxes(connection: Connection, skew_ms: int) -> list[Inbox]:
 async def waiting_handlers(connection: Connection) -> dict[str, Unfinished]:
     """Describe the messages whose handlers are waiting, by journal id."""
     records = await instances.sample_waits(connection.broker, MOST_RECORDS)
-    return {journal.decode(): _read_wait(record) for journal, record in records.items()}
+    return {journal.decode(): read_wait(journal.decode(), record) for journal, record in records.items()}
 
 
-def _read_wait(record: bytes) -> Unfinished:
+async def handlers_page(
+    broker: Broker, agent: str | None, state: str | None, cursor: str | None, most: int
+) -> Page[Unfinished]:
+    """About `most` of the waiting and parked handlers that match. Only each page is in order of age."""
+    (position,) = numbers_in(cursor or "0", 1)
+    found: dict[bytes, Unfinished] = {}
+    for _ in range(MOST_STEPS):
+        step = _FILTERED_STEP if agent or state else most - len(found)
+        position, records = await instances.waits_page(broker, position, step)
+        for journal, record in records.items():
+            handler = read_wait(journal.decode(), record)
+            if agent in (None, handler.agent.partition("/")[0]) and state in (None, handler.state):
+                found[journal] = handler
+        if not position or len(found) >= most:
+            break
+    return Page(sorted(found.values(), key=lambda each: each.since), str(position) if position else None)
+
+
+async def with_compensations(broker: Broker, messages: Iterable[Unfinished]) -> list[Unfinished]:
+    """It reads each one's journal, so it is for those that are shown."""
+
+    async def read(message: Unfinished) -> Unfinished:
+        return replace(message, compensations=await read_compensations(broker, message.journal_id))
+
+    return await asyncio.gather(*map(read, messages))
+
+
+def read_wait(journal_id: str, record: bytes) -> Unfinished:
     stored = orjson.loads(record)
     awaited = [_awaited(wait["kind"], wait["target"]) for wait in stored["waits"]]
     deadline = min((wait["until"] for wait in stored["waits"] if wait["until"]), default=None)
@@ -142,6 +190,8 @@ def _read_wait(record: bytes) -> Unfinished:
         until=moment(deadline) if deadline else None,
         why=without_advice(stored.get("mismatch", ""))
         or f"Waits for {', and for '.join(dict.fromkeys(awaited))}.",
+        limits=tuple({wait["target"]: None for wait in stored["waits"] if wait["kind"] == "limit"}),
+        journal_id=journal_id,
     )
 
 

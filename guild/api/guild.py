@@ -432,11 +432,13 @@ class Guild:
     async def retry_dead(self, id: str, *, resume: bool = False) -> None:
         """Put a dead letter back at the end of its inbox.
 
-        Its handler starts from the beginning, or with `resume` goes on from its last checkpoint.
+        Its handler starts from the beginning, or with `resume` goes on from its last checkpoint. Raises
+        `NotFound` if it is gone, and `Cancelled` if its conversation was cancelled, which leaves it in place.
         """
         await dead_letters.retry(self._connection, id, resume=resume)
 
     async def discard_dead(self, id: str) -> None:
+        """Raises `NotFound` if it is gone, as when somebody else has just retried it."""
         await dead_letters.discard(self._connection, id)
 
     async def subscribe(self, agent: AgentId | str, topic: TopicId | str, *, key: str | None = None) -> None:
@@ -479,6 +481,7 @@ class Guild:
             name=about.name,
             description=about.description,
             revision=about.revision,
+            limits=dict(about.limits),
             settings=self.settings,
             gateway=GatewaySpec.model_validate(about.gateway, extra="ignore"),
         )

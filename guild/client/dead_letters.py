@@ -11,7 +11,7 @@ import orjson
 from guild.client.connection import Connection
 from guild.core.codec import codec_for
 from guild.core.envelope import BASE_FORMAT, FORMAT, Head, read_entry
-from guild.core.errors import InvalidMessage, InvalidValue, NotFound
+from guild.core.errors import Cancelled, InvalidMessage, InvalidValue, NotFound
 from guild.core.ids import DEFAULT_KEY, AgentId, derive_id
 from guild.handling.checkpoints import write_journal
 from guild.handling.undo import UNDONE
@@ -77,7 +77,8 @@ async def oldest(connection: Connection, limit: int | None) -> list[DeadLetter]:
 async def retry(connection: Connection, letter_id: str, *, resume: bool = False) -> None:
     """Put a dead letter at the end of its inbox. Its attempts and its conversation's limits start anew.
 
-    With `resume`, it gets its journal back. Without, the ids of its sends are new too.
+    With `resume`, it gets its journal back. Without, the ids of its sends are new too. A letter of a
+    cancelled conversation is left as it is, since a worker would only drop it.
     """
     fields = as_dict((await find(connection, letter_id))[1])
     key, old, body = read_entry(
@@ -96,14 +97,18 @@ async def retry(connection: Connection, letter_id: str, *, resume: bool = False)
         head["undone"] = old.get("undone", 0) + 1
 
     def requeue(batch: Batch) -> int:
-        with batch.if_taken(batch.keys.dead, letter_id) as guard:
+        with batch.if_not_cancelled(head["conv"]), batch.if_taken(batch.keys.dead, letter_id) as guard:
             if journal:
                 write_journal(head["journal"], journal, batch)
             batch.deliver(fields[b"agent"].decode(), key, head, body)
         return guard
 
     if not await connection.writer.submit(requeue):
-        raise gone(letter_id)
+        await find(connection, letter_id, whole=False)
+        raise Cancelled(
+            f"The dead letter {letter_id} was not retried, because its conversation was cancelled. "
+            "It is still kept. Send its message anew, or discard it."
+        )
 
 
 async def _journal_to_resume(connection: Connection, letter_id: str, fields: dict[bytes, bytes]) -> Fields:
@@ -129,8 +134,14 @@ async def _journal_to_resume(connection: Connection, letter_id: str, fields: dic
 
 
 async def discard(connection: Connection, letter_id: str) -> None:
-    await find(connection, letter_id, whole=False)
-    await connection.writer.submit(lambda batch: batch.remove_entries(batch.keys.dead, [letter_id]))
+    """Of several callers that retry or discard one letter, all but the first get `NotFound`."""
+
+    def take(batch: Batch) -> int:
+        with batch.if_taken(batch.keys.dead, letter_id) as guard:
+            return guard
+
+    if not (is_id(letter_id) and await connection.writer.submit(take)):
+        raise gone(letter_id)
 
 
 async def find(connection: Connection, letter_id: str, *, whole: bool = True) -> Entry:
@@ -142,8 +153,13 @@ async def find(connection: Connection, letter_id: str, *, whole: bool = True) ->
 
 def find_each(connection: Connection, ids: Iterable[str], *, whole: bool) -> AsyncIterator[list[Entry]]:
     """The dead letters with these ids, a page at a time. An id that names none is passed over."""
-    well_formed = [each for each in ids if re.fullmatch(_ID, str(each))]
-    return logs.find(connection.broker, connection.keys.dead, well_formed, whole=whole)
+    return logs.find(
+        connection.broker, connection.keys.dead, [each for each in ids if is_id(each)], whole=whole
+    )
+
+
+def is_id(text: str) -> bool:
+    return bool(re.fullmatch(_ID, str(text)))
 
 
 def gone(letter_id: str) -> NotFound:

@@ -48,7 +48,7 @@ async def overview(admin: _ThisAdmin) -> Response:
     flows = {(row.sender.partition("/")[0], row.agent.partition("/")[0]) for row in rows if row.sender}
     status = await admin.status()
     flows |= {(sender, agent.id) for agent in status.agents for sender in agent.senders}
-    letters = await admin.newest_dead_letters(_DEAD_LETTERS)
+    letters = (await admin.newest_dead_letters(most=_DEAD_LETTERS)).items
     return _json(
         {
             "status": status,

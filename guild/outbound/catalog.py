@@ -10,12 +10,17 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from guild.core.directory import AgentInfo, Directory, WorkerInfo, proxy_for, read_agent, stored_agent
 from guild.core.errors import InvalidValue, NotFound
 from guild.core.settings import Settings
+from guild.core.workflows.limits import Limit
 from guild.streams.broker import Broker
+
+
+class StoredLimit(Limit):
+    model_config = ConfigDict(extra="allow")  # What a later release adds is written back.
 
 
 class About(BaseModel, extra="allow"):
@@ -30,6 +35,8 @@ class About(BaseModel, extra="allow"):
     """For drawing. Workers route by their own file."""
     gateway: dict[str, Any] = {}
     """The doors that are open, for gateways that have no guild file."""
+    limits: dict[str, StoredLimit] = {}
+    """For showing. Workers keep to those of their own file."""
     retired: dict[str, AgentInfo] = {}
     """Removed agents, whose state is still stored."""
 

@@ -18,7 +18,7 @@ from guild.core.ids import AgentId, check_name
 from guild.core.messages import RawMessage, wire_name
 from guild.core.protocols import Protocol
 from guild.core.users import UserProxyAgentProps
-from guild.outbound.catalog import Edit
+from guild.outbound.catalog import Edit, StoredLimit
 from guild.spec.agents import resolve
 from guild.spec.models import AgentSpec, GuildSpec
 from guild.streams.keys import Keys
@@ -160,6 +160,7 @@ def declaration(
             about.settings = guild.settings.model_dump(exclude_defaults=True)
             about.routes = [route.model_dump(by_alias=True) for route in guild.routes] or about.routes
             about.gateway = guild.gateway.model_dump(mode="json", exclude_defaults=True)
+            about.limits = {name: StoredLimit(**dict(limit)) for name, limit in guild.limits.items()}
         for new in agents:
             old = directory.agents.get(new.id)
             if old and not _replaces(new.revision, old.revision, overwrite):

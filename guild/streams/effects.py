@@ -263,6 +263,9 @@ class Effects:
         """Remove a stream entry, and run the block if it was still there."""
         return self._guard("take", stream, entry_id)
 
+    def if_not_cancelled(self, conversation_id: str) -> AbstractContextManager[int]:
+        return self._guard("uncancelled", None, conversation_id)
+
     def if_first(self, key_id: str, ttl_ms: int, use: str) -> AbstractContextManager[int]:
         """Record a use of an idempotency key and run the block, unless it was used within `ttl_ms`.
 

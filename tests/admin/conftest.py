@@ -1,6 +1,8 @@
 import pytest
 
 from guild import Guild
+from guild.cli import output
+from guild.cli.reports import layout
 from tests.admin import shop
 
 
@@ -10,6 +12,17 @@ def outage(tmp_path):
     file = tmp_path / "outage"
     file.touch()
     return file
+
+
+@pytest.fixture
+def printed(capsys):
+    def printed(report):
+        capsys.readouterr()
+        layout.show(report)
+        return capsys.readouterr().out
+
+    yield printed
+    output.console.cache_clear()
 
 
 @pytest.fixture

@@ -9,8 +9,6 @@ from guild.admin import check as checking
 from guild.admin import status, unfinished
 from guild.admin.check import check
 from guild.api.operations import admin_of
-from guild.cli import output
-from guild.cli.reports import layout
 from guild.cli.reports.check import check_report
 from guild.cli.reports.status import status_report
 from guild.cli.reports.traffic import trace_report
@@ -46,17 +44,6 @@ async def leave_waiting(script, url, count=1):
 async def checked(spec, url, timeout=30, **options):
     found = await check(spec, url, timeout=timeout, **options)
     return {verdict: count for verdict, count in found.counts.items() if count}, found
-
-
-@pytest.fixture
-def printed(capsys):
-    def printed(report):
-        capsys.readouterr()
-        layout.show(report)
-        return capsys.readouterr().out
-
-    yield printed
-    output.console.cache_clear()
 
 
 async def test_it_writes_nothing_and_goes_no_further_than_the_journal(redis_url, redis_server):

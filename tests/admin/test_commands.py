@@ -83,7 +83,11 @@ async def test_all_is_narrowed_by_filters_and_ends_though_letters_die_again(url,
         await guild.send("mail", Order(id="no handler takes this"))
         await guild.wait_idle()
 
-        assert len(json.loads(await run("dead", "shop", "--limit", 2, "--json"))) == 2
+        ids = [letter.id for letter in await guild.dead_letters()]
+        first = json.loads(await run("dead", "shop", "--limit", 2, "--json"))
+        rest = json.loads(await run("dead", "shop", "--after", ids[1], "--json"))
+        assert (len(first), [letter["id"] for letter in first + rest]) == (2, ids)
+        assert "not the id of a dead letter" in await run("dead", "shop", "--after", "x", code=2)
         assert "Give either" in await run("dead", "discard", "shop", code=2)
         assert await run("dead", "retry", "shop", "--all") == "Retried 4 dead letters.\n"
         await guild.wait_idle()
@@ -91,6 +95,16 @@ async def test_all_is_narrowed_by_filters_and_ends_though_letters_die_again(url,
             await run("dead", "discard", "shop", "--all", "--agent", "cards") == "Discarded 3 dead letters.\n"
         )
         assert [letter.reason for letter in await guild.dead_letters()] == ["no_handler"]
+
+
+async def test_a_retry_in_a_cancelled_conversation_is_refused(guild, run):
+    receipt = await guild.send("mail", Order(id="no handler takes this"))
+    await guild.wait_idle()
+    await guild.cancel(receipt.conversation_id)
+    said = await run("dead", "retry", "shop", "--all", code=1)
+    assert "Retried 0 dead letters." in said
+    assert "its conversation was cancelled. It is still kept." in said
+    assert len(await guild.dead_letters()) == 1
 
 
 async def test_an_unreadable_letter_does_not_stop_the_others(guild, run, redis_server):

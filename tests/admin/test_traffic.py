@@ -8,6 +8,7 @@ from guild.admin import traffic
 from guild.admin.trace import Span, in_tree_order
 from guild.admin.traffic import FAILURES, Filter, Missed
 from guild.api.operations import admin_of
+from guild.streams.commands import surveys
 from tests.admin import shop
 from tests.admin.shop import PATIENT, Charge, Note, Order
 from tests.support.waiting import eventually
@@ -59,7 +60,11 @@ async def test_a_trace_shows_what_waits_or_is_delayed_and_then_the_cancel(guild)
     assert (trace.cancelled, {span.state for span in trace.spans}) == (True, {"cancelled"})
 
 
-async def test_a_trace_finds_a_retry_deep_in_an_inbox_and_a_message_at_its_end(redis_url, outage):
+async def test_in_an_inbox_too_long_to_search_a_trace_finds_retries_and_the_end(
+    redis_url, outage, monkeypatch
+):
+    monkeypatch.setattr(surveys, "PAGE_ENTRIES", 2)
+
     async def flood():
         return await asyncio.gather(
             *(guild.send("cards/x", Charge(id="x", outage=outage)) for _ in range(300))
@@ -74,7 +79,32 @@ async def test_a_trace_finds_a_retry_deep_in_an_inbox_and_a_message_at_its_end(r
             return edges(await admin_of(guild).trace(deep.conversation_id)) == {(None, "cards/7", "retrying")}
 
         await eventually(retrying, 30, ignoring=NotFound)
-        assert edges(await admin_of(guild).trace(last.conversation_id)) == {(None, "cards/x", "queued")}
+        trace = await admin_of(guild).trace(last.conversation_id)
+        assert (edges(trace), trace.searched_all) == ({(None, "cards/x", "queued")}, False)
+
+
+async def test_a_trace_finds_what_is_queued_deep_at_an_unhosted_agent(redis_url):
+    async def flood():
+        await asyncio.gather(*(guild.send("mail", Note()) for _ in range(1200)))
+
+    async def traced():
+        return await admin_of(guild).trace(receipt.conversation_id)
+
+    async def billed():
+        return ("billing/1", "cards/1", "ok") in edges(trace := await traced()) and trace
+
+    async with Guild.run(shop.spec(), redis_url, agents=shop.all_but("mail")) as guild:
+        await flood()
+        receipt = await guild.send("checkout", Order(id="1"))
+        await eventually(billed, 30)
+        await flood()
+        trace = await traced()
+        (queued,) = [span.unfinished for span in trace.spans if span.unfinished]
+        assert (queued.agent, queued.unhosted, trace.finished) == ("mail/default", True, False)
+
+        await guild.register("mail", shop.Mail)
+        await guild.wait_idle()
+        assert (await traced()).finished
 
 
 async def test_a_trace_is_read_in_many_pages(guild, monkeypatch):

@@ -51,6 +51,7 @@ def list_letters(
     reason: _Reason = None,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="How many to list.")] = 50,
     everything: Annotated[bool, typer.Option("--all", help="List them all, however many.")] = False,
+    after: Annotated[str | None, typer.Option(metavar="ID", help="Start after this dead letter.")] = None,
     url: UrlOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -62,9 +63,12 @@ def list_letters(
 
     async def call(guild: "Guild") -> list["DeadLetter"]:
         letters: list[DeadLetter] = []
-        async for letter in admin_of(guild).dead_letters(agent=agent, reason=reason, payloads=as_json):
+        found = admin_of(guild).dead_letters(agent=agent, reason=reason, payloads=as_json, after=after)
+        async for letter in found:
             if len(letters) == limit and not everything:
-                output.complain(f"These are only the oldest {limit}. --all lists the rest too.")
+                output.complain(
+                    f"These are only {limit}. --after {letters[-1].id} lists the next, and --all the rest."
+                )
                 break
             letters.append(letter)
         return letters
@@ -75,7 +79,7 @@ def list_letters(
     elif letters:
         layout.show(list_report(letters, source))
     else:
-        output.show("No dead letter matches." if agent or reason else "There are no dead letters.")
+        output.show("No dead letter matches." if agent or reason or after else "There are no dead letters.")
 
 
 @app.command()

@@ -95,5 +95,9 @@ def timing(state: str, since: datetime | None, until: datetime | None, now: date
     return ", ".join(parts)
 
 
+def compensating(compensations: Sequence[str]) -> Text:
+    return line(f"If it fails or is cancelled, it sends {', then '.join(compensations)}.")
+
+
 def clock(at: datetime) -> str:
     return f"{at.astimezone():%Y-%m-%d %H:%M:%S}"

@@ -5,6 +5,8 @@ from datetime import datetime
 
 from rich.text import Text
 
+from guild.admin.limits import LimitStatus
+from guild.admin.schedules import ScheduleStatus
 from guild.admin.status import AgentStatus, Status, WorkerStatus
 from guild.admin.stuck import Stuck
 from guild.cli.reports.layout import (
@@ -13,7 +15,9 @@ from guild.cli.reports.layout import (
     badge,
     between,
     clock,
+    compensating,
     counted,
+    duration,
     hanging,
     line,
     table,
@@ -41,6 +45,12 @@ def status_report(status: Status, source: str) -> Report:
     yield table(("AGENT", *_NUMBERS), (_agent(agent, status.at) for agent in status.agents), numbers=_NUMBERS)
     if status.sampled:
         yield line("There are too many to count by agent, so WAITING and DEAD may be too low.", "dim")
+    if status.limits:
+        yield BLANK
+        yield table(("LIMIT", "RUNNING", "RATE", "WAITING"), map(_limit, status.limits), numbers=("WAITING",))
+    if status.schedules:
+        yield BLANK
+        yield table(("SCHEDULE", "WHEN", "NEXT"), (_schedule(each, status.at) for each in status.schedules))
     yield BLANK
     yield line("What is stuck", "bold") if status.stuck else line("Nothing is stuck.")
     for stuck in status.stuck:
@@ -94,6 +104,29 @@ def _agent(agent: AgentStatus, now: datetime) -> list[Text]:
     ]
 
 
+def _limit(limit: LimitStatus) -> list[Text]:
+    return [
+        line(limit.name),
+        line(f"{limit.running:,}" + (f" of {limit.concurrency:,}" if limit.concurrency else "")),
+        line(f"{limit.used:,} of {limit.rate}") if limit.rate else line("-", "dim"),
+        _number(limit.waiting, "yellow"),
+    ]
+
+
+def _schedule(schedule: ScheduleStatus, now: datetime) -> list[Text]:
+    times = [f"every {duration(schedule.every)}"] if schedule.every else []
+    times += (f"{expression} ({zone})" for zone, _, expression in (c.partition(" ") for c in schedule.crons))
+    if schedule.next_at is None:
+        following = line("once a worker starts", "dim")
+    elif schedule.next_at < now:
+        following = line(f"due {between(schedule.next_at, now)} ago", "yellow")
+    else:
+        following = line(f"{clock(schedule.next_at)}, in {between(now, schedule.next_at)}")
+    if schedule.unhandled:
+        following.append(", if its last tick has ended", "dim")
+    return [line(f"{schedule.agent}.{schedule.method}"), line(", ".join(times)), following]
+
+
 def _number(number: int, style: str = "") -> Text:
     return line(f"{number:,}", style if number else "dim")
 
@@ -106,5 +139,7 @@ def _stuck(stuck: Stuck, now: datetime) -> Report:
     ]
     yield Text.assemble(badge(stuck.kind, _KIND_WIDTH), Text("  ").join(filter(None, facts)))
     yield from hanging(" " * _KIND_WIDTH, line(stuck.why))
+    if stuck.compensations:
+        yield from hanging(" " * _KIND_WIDTH, compensating(stuck.compensations))
     if stuck.conversation_id:
         yield from hanging(" " * _KIND_WIDTH, line(f"conversation {stuck.conversation_id}", "dim"))

@@ -12,6 +12,7 @@ from guild.cli.reports.layout import (
     badge,
     between,
     clock,
+    compensating,
     counted,
     duration,
     hanging,
@@ -59,6 +60,8 @@ def trace_report(trace: Trace) -> Report:
     )
     if trace.truncated:
         yield line("It is too long to show whole, so its start is left out.", "yellow")
+    if not trace.searched_all:
+        yield line("The inboxes are too long to search whole, so queued messages may be missing.", "yellow")
     yield BLANK
     for span, (branch, below) in zip(trace.spans, _guides(trace.spans), strict=True):
         offset = f"+{between(start, span.at)}".rjust(_OFFSET_WIDTH - 1)
@@ -79,8 +82,13 @@ def _notes(span: Span) -> Iterator[Text]:
         for each in span.attempts:
             when = f"attempt {each.attempt} at {each.at.astimezone():%H:%M:%S}: "
             yield Text.assemble((when, "dim"), line(each.error) or badge(each.outcome))
-    if span.unfinished and span.unfinished.why and not (span.state == "retrying" and span.attempts):
-        yield line(span.unfinished.why)
+    if waits := span.unfinished:
+        if waits.why and not (span.state == "retrying" and span.attempts):
+            yield line(waits.why)
+        if waits.unhosted:
+            yield line(f"No live worker hosts {waits.agent.partition('/')[0]}. Start one.", "red")
+        if waits.compensations:
+            yield compensating(waits.compensations)
     if span.dead_letter_id:
         yield line(f"dead letter {span.dead_letter_id}", "red")
 

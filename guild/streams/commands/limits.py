@@ -30,3 +30,12 @@ def change_permit(
         k.line(limit),
     )
     return broker.call(*broker.script("limit", keys, (action, limit, permit, since_ms, *bounds)))
+
+
+async def count_permits(broker: Broker, limit: str, now_ms: int) -> tuple[int, int]:
+    """How many permits are held, and how many count against the rate."""
+    permits = broker.keys.permits(limit)
+    held, counted = await asyncio.gather(
+        broker.call("ZCOUNT", permits, "+inf", "+inf"), broker.call("ZCOUNT", permits, f"({now_ms}", "+inf")
+    )
+    return int(held), int(counted)

@@ -29,11 +29,24 @@ def sample(
     return broker.call(*broker.script("range", [stream], (most, most_bytes, 0, *span)))
 
 
+async def back_from(broker: Broker, stream: str, before: bytes | None, after: bytes) -> Page:
+    """A page of the entries between two ids, newest first."""
+    args = (_PAGE_ENTRIES, PAGE_BYTES, 0, "XREVRANGE", b"(" + before if before else b"+", b"(" + after)
+    entries, more = await broker.call(*broker.script("range", [stream], args))
+    return entries, more
+
+
 async def pages(
-    broker: Broker, stream: str, *, whole: bool, most: int | None = None, until: bytes = b"+"
+    broker: Broker,
+    stream: str,
+    *,
+    whole: bool,
+    most: int | None = None,
+    after: bytes | None = None,
+    until: bytes = b"+",
 ) -> AsyncIterator[list[Entry]]:
-    """A stream from its start, to its end or to the entry `until`, or its first `most` entries."""
-    start, more, read = b"-", 1, 0
+    """A stream from its start or `after` an entry, to its end or to the entry `until`, or `most` entries."""
+    start, more, read = b"(" + after if after else b"-", 1, 0
     while more and read != most:
         count = _PAGE_ENTRIES if most is None else min(most - read, _PAGE_ENTRIES)
         args = (count, PAGE_BYTES, int(whole), "XRANGE", start, until)

@@ -93,6 +93,10 @@ function guards.take(stream, id)
   return redis.call('XDEL', stream, id) == 1
 end
 
+function guards.uncancelled(_, conversation)
+  return not redis.call('ZSCORE', CANCELLED, conversation)
+end
+
 function guards.once(key, ttl, use)
   if redis.call('SET', key, use, 'NX', 'PX', ttl) then
     return true

@@ -35,3 +35,16 @@ local function fill(page, command, stream, from, to, wants_whole)
   end
   return { page.entries, 1 }
 end
+
+local function never()
+  return false
+end
+
+local function field_of(entry, name)
+  for i = 1, #entry[2], 2 do
+    if entry[2][i] == name then
+      return entry[2][i + 1]
+    end
+  end
+  return ''
+end
