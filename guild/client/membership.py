@@ -9,12 +9,14 @@ from guild.client.connection import Connection
 from guild.core.codec import explain
 from guild.core.directory import AgentInfo, Directory, Subscription
 from guild.core.errors import InvalidValue
-from guild.handling.undo import discard_journal, send_compensations
+from guild.handling.undo import UNDONE, discard_journal, send_compensations
 from guild.journal.entries import Entry as JournalEntry
 from guild.outbound.batch import Batch
 from guild.outbound.catalog import Edit
-from guild.streams.broker import Entry, as_dict
+from guild.streams.broker import Broker, Entry, as_dict
 from guild.streams.commands import instances, logs
+
+_Journal = tuple[str, list[JournalEntry]]
 
 
 async def subscribe(connection: Connection, agent: str, topic: str, key: str | None) -> None:
@@ -68,29 +70,29 @@ async def _dead_letter_partition(connection: Connection, agent: AgentInfo, numbe
     broker, keys = connection.broker, connection.keys
     inbox, progress = keys.inbox(agent.id, number), keys.progress(agent.id, number)
 
-    def move_to_dead_letters(entries: list[Entry], batch: Batch) -> None:
+    def move_to_dead_letters(entries: list[Entry], journals: dict[bytes, _Journal], batch: Batch) -> None:
         for entry_id, flat in entries:
             key, head, body = (as_dict(flat).get(name, b"") for name in (b"key", b"head", b"body"))
+            journal_id, calls = journals.get(entry_id, ("", []))
             with batch.if_taken(inbox, entry_id.decode()):
                 error = f"The agent {agent.id!r} was removed. Add it again, and retry this dead letter."
-                batch.add_dead_letter(agent.id, key, head, body, reason="unknown_agent", error=error)
-
-    def end_handler(journal_id: str, entries: list[JournalEntry], batch: Batch) -> None:
-        with batch.if_exists(keys.journal(journal_id)):
-            send_compensations(entries, batch)
-            discard_journal(journal_id, entries, batch)
+                mark = UNDONE if any(call.undo for call in calls) else b""
+                batch.add_dead_letter(
+                    agent.id, key, head, body, reason="unknown_agent", error=error, journal=mark
+                )
+                if journal_id:
+                    send_compensations(calls, batch)
+                    discard_journal(journal_id, calls, batch)
 
     async for page in logs.pages(broker, inbox, whole=True):
-        await connection.writer.submit(partial(move_to_dead_letters, page))
-    async for _, record in broker.scan(progress):
-        if journal_id := orjson.loads(record)["journal"]:
-            fields = await instances.journal(broker, journal_id)
-            entries = [
-                JournalEntry.from_fields(value, fields.get(b"x" + field[1:]))
-                for field, value in fields.items()
-                if field[:1] == b"e"
-            ]
-            await connection.writer.submit(partial(end_handler, journal_id, entries))
+        entry_ids = [entry_id for entry_id, _ in page]
+        records = await instances.progress(broker, agent.id, number, entry_ids) if page else []
+        journals = {
+            entry_id: (journal_id, await _calls_in(broker, journal_id))
+            for entry_id, record in zip(entry_ids, records, strict=True)
+            if record and (journal_id := orjson.loads(record)["journal"])
+        }
+        await connection.writer.submit(partial(move_to_dead_letters, page, journals))
 
     def drop_progress(batch: Batch) -> None:
         batch.delete(progress)
@@ -99,3 +101,12 @@ async def _dead_letter_partition(connection: Connection, agent: AgentInfo, numbe
         )
 
     await connection.writer.submit(drop_progress)
+
+
+async def _calls_in(broker: Broker, journal_id: str) -> list[JournalEntry]:
+    fields = await instances.journal(broker, journal_id)
+    return [
+        JournalEntry.from_fields(value, fields.get(b"x" + field[1:]))
+        for field, value in fields.items()
+        if field[:1] == b"e"
+    ]

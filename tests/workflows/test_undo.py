@@ -136,7 +136,13 @@ async def test_an_undone_dead_letter_starts_afresh_with_new_idempotency_keys(url
 
 
 async def test_removing_the_agent_by_force_sends_them(redis_url):
-    spec = guild_of(ordering(wait))
+    keys = []
+
+    async def then(ctx):
+        keys.append(ctx.idempotency_key("charge"))
+        await wait(ctx)
+
+    spec = guild_of(ordering(then))
     async with Guild.run(spec, redis_url) as guild:
         await guild.send("main", Go())
         await guild.wait_idle()
@@ -144,6 +150,12 @@ async def test_removing_the_agent_by_force_sends_them(redis_url):
         await guild.remove("main", force=True)
         await guild.wait_idle()
         assert await notes(guild) == ["refund", "release"]
+    assert not leftovers(redis_url)
+    async with Guild.run(spec, redis_url) as guild:
+        (letter,) = await guild.dead_letters()
+        await guild.retry_dead(letter.id)
+        await guild.wait_idle()
+    assert keys[0] != keys[1], "The bank would take the new charge for the one that it has refunded."
 
 
 class Order(Agent):
