@@ -9,7 +9,7 @@ import pytest
 from guild import DefinitionError, Guild, GuildBuilder, Refused, RemoteError, Retry, SpecError, StepTimeout
 from guild.api.operations import admin_of
 from guild.testing import GuildUnderTest
-from tests.support.scripted import Go, Resume, guild_of, leftovers, notes, outcome_of
+from tests.support.scripted import Go, Note, Resume, guild_of, leftovers, notes, outcome_of
 from tests.support.waiting import eventually
 
 
@@ -190,6 +190,25 @@ async def test_a_cancelled_step_leaves_the_line(url):
         bank.may_end.set()
         await guild.ask("main/last", Go())
     assert len(bank.began) == 2
+
+
+async def test_a_handler_that_fails_as_its_step_joins_the_line_does_not_wait_for_the_permit(url):
+    bank = Bank()
+
+    async def script(state, message, ctx):
+        async def refuse():
+            await ctx.flush()
+            raise Refused("sold out")
+
+        await ctx.compensate("peer", Note(text="refund"))
+        await asyncio.gather(bank.script(state, Go(), ctx), *([refuse()] if message.text else []))
+
+    async with Guild.run(with_limit(guild_of(script), concurrency=1), url) as guild:
+        await guild.send("main/first", Go())
+        await eventually(lambda: bank.now)
+        with pytest.raises(Refused):
+            await guild.ask("main/second", Go(text="fail"), timeout=10)
+        bank.may_end.set()
 
 
 async def test_a_thread_that_has_timed_out_keeps_its_permit(url):

@@ -88,7 +88,9 @@ class RunningStep:
         assert checkpoints.services.limiter
 
         def on_wait() -> None:
-            if slot not in checkpoints.at_limit:
+            if checkpoints.life.failing:
+                self.stop()  # The run has stopped those that were in line by then, and waits for the rest.
+            elif slot not in checkpoints.at_limit:
                 checkpoints.at_limit[slot] = limit.partition(":")[0], self.stop
                 checkpoints.journal.turns.end_work()
 
