@@ -6,7 +6,6 @@ A journal is a hash. Apart from `origin`, `time`, `next` and `told`, a field is 
     o<slot>  its outcome            d<slot>  more about that, likewise
     a<slot>  the responder agreed
     s<slot>  when the handler got the outcome, and g<slot> when it got the agreement: a `Turn`
-    w<slot>  a question of this `ask_anyone` has been answered
     w<slot>  somebody has answered this `ask_anyone`
     p0       the answers of `ctx.patched`
     r<slot>  a state that a resumed handler takes on at this call; z0 is its `ResumePoint`
