@@ -391,6 +391,7 @@ class Checkpoints:
 
 def write_journal(journal_id: str, fields: Fields, batch: Batch) -> None:
     batch.put(batch.keys.journal(journal_id), *chain.from_iterable(fields.items()))
+    batch.size += sum(map(len, fields.values()))
 
 
 def _is_clean_up(entry: Entry, attempt: int) -> bool:

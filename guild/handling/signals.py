@@ -37,9 +37,12 @@ async def keep(delivery: Delivery, instance: InstanceAccess, services: Services)
         text = f"{instance.address} has {most} signals that no wait_for took. See settings.max_signals."
         return give_up(Unhandled(text), "no_handler")
     record = orjson.dumps(delivery.head) + b"\n" + delivery.body
-    return Finished(
-        "ok", [lambda batch: batch.put(_stored(delivery, instance, batch), delivery.entry_id, record)]
-    )
+
+    def store(batch: Batch) -> None:
+        batch.put(_stored(delivery, instance, batch), delivery.entry_id, record)
+        batch.size += len(record)
+
+    return Finished("ok", [store])
 
 
 async def read_kept(instance: InstanceAccess, services: Services) -> list[Delivery]:

@@ -1,5 +1,6 @@
 """A `StateMap` commits, rolls back and replays with the state."""
 
+import asyncio
 from typing import Any
 
 import pytest
@@ -133,6 +134,51 @@ async def test_it_goes_with_a_forgotten_user(redis_url, redis_server, hosted):
     async with Guild.run(spec, redis_url, agents=None if hosted else ["proxy"]) as guild:
         await guild.user("ann").forget()
     assert not redis_server.call("KEYS", "*:map:*")
+
+
+async def test_reads_that_are_cancelled_together_end_in_the_same_order_every_time(url):
+    async def script(items, message, ctx):
+        order = []
+
+        async def read(key):
+            try:
+                await items.get(key)
+            finally:
+                order.append(key)
+
+        tasks = [asyncio.create_task(read(key)) for key in range(5)]
+        await asyncio.sleep(0)
+        for task in reversed(tasks):  # A `TaskGroup` takes the order of a set.
+            task.cancel()
+        await asyncio.wait(tasks)
+        return order
+
+    async with Guild.run(shop(script), url) as guild:
+        assert await guild.ask("main", Go()) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("how", ["set", "get", "items"])
+async def test_a_handler_cannot_touch_more_than_a_commit_may_carry(url, how, monkeypatch):
+    monkeypatch.setattr("guild.handling.calls.maps.MOST_BYTES", 10_000)
+    note = Note(text="x" * 1000)
+
+    async def script(items, message, ctx):
+        if message.text:
+            for _ in range(20):
+                await items.set(int(message.text), note)
+            return None
+        if how == "items":
+            return [key async for key, _ in items.items()]
+        for key in range(12):
+            await (items.set(key, note) if how == "set" else items.get(key))
+            await ctx.flush()  # A replay writes them all again, in one commit.
+
+    async with Guild.run(shop(script), url) as guild:
+        for key in range(12):
+            await guild.ask("main", Go(text=str(key)))
+        with pytest.raises(RemoteError, match="Split the work over several messages"):
+            await guild.ask("main", Go())
+        assert len(await guild.ask("main", Count())) == 12
 
 
 async def test_a_step_cannot_use_it(url):

@@ -32,6 +32,8 @@ class StateMap(Generic[K, V]):
     """A map in an instance's state, read and written by key. Annotate it in the agent's class.
 
     It commits, rolls back and replays with `state`. `get` returns a copy, so `set` a value to change it.
+    One handler may read and write 256 MiB. What a failed attempt has committed in a clean-up stays in the
+    map, unless the retry writes the same key.
     """
 
     def __init__(

@@ -7,12 +7,20 @@ the journal, since a later checkpoint may overwrite what it saw. So a replay rea
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
+from guild.core.errors import LimitExceeded
+from guild.core.settings import MIB
 from guild.core.workflows.state_map import outside_handler
+from guild.handling.calls.cancelling import cancelled_in_turn
 from guild.handling.checkpoints import Checkpoints
 from guild.handling.interfaces import InstanceAccess
 from guild.handling.map_writes import MapWrites
 from guild.handling.outbox import Outbox
 from guild.journal import activity
+
+MOST_BYTES = 256 * MIB
+"""For all of a run's reads and writes. It keeps them in memory, and one commit may have to carry them."""
+
+_remember = cancelled_in_turn(Checkpoints.remember)
 
 
 class RunMaps:
@@ -25,6 +33,7 @@ class RunMaps:
         self._writes = outbox.map_writes = MapWrites(instance.agent_id, instance.key)
         self._reads = outbox.services.reads
         self._checkpoints = checkpoints
+        self._bytes = 0
 
     async def get(self, name: str, key: str) -> bytes | None:
         self._check_caller(name)
@@ -36,12 +45,16 @@ class RunMaps:
                 return value.decode() if value else None
 
             found = await self._read(f"{name}[{key}]", look)
-            return known.get(key, found.encode() if found else None)
+            stored = found.encode() if found else None
+            self._charge(_size(key, stored))
+            return known.get(key, stored)
         return known[key]
 
     def put(self, name: str, key: str, value: bytes | None) -> None:
         self._check_caller(name)
         self._outbox.is_root()
+        known = self._writes.known(name)
+        self._charge(_size(key, value) - (_size(key, known[key]) if key in known else 0))
         self._writes.put(name, key, value)
 
     async def count(self, name: str) -> int:
@@ -63,6 +76,7 @@ class RunMaps:
 
         while True:
             cursor, page = await self._read(f"{name} from {cursor}", look)
+            self._charge(sum(_size(key, stored.encode()) for key, stored in page.items()))
             for key, stored in page.items():
                 if key not in seen and (value := known.get(key, stored.encode())) is not None:
                     seen.add(key)
@@ -81,7 +95,16 @@ class RunMaps:
             await self._instance.changes.drain()
             return await look()
 
-        return await self._checkpoints().remember("map", target, look_after_commits)
+        return await _remember(self._checkpoints(), "map", target, look_after_commits)
+
+    def _charge(self, size: int) -> None:
+        if self._bytes + size > MOST_BYTES and not self._outbox.read_only:
+            raise LimitExceeded(
+                "max_sends",
+                f"The handler read and wrote over {MOST_BYTES // MIB} MiB of its StateMaps. "
+                "Split the work over several messages.",
+            )
+        self._bytes += size
 
     def _place(self, name: str) -> tuple[str, str, str]:
         return self._instance.agent_id, self._instance.key, name
@@ -91,3 +114,7 @@ class RunMaps:
         if life.over or activity.current.get() is not life.activity:
             raise outside_handler(name)
         life.check_alive()
+
+
+def _size(key: str, value: bytes | None) -> int:
+    return len(key) + len(value or b"")
