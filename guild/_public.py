@@ -4,6 +4,7 @@ from guild.api.blocking import BlockingGuild
 from guild.api.guild import Guild
 from guild.builtin.llm import LLMAgent
 from guild.builtin.llm_props import LLMAgentProps
+from guild.builtin.remote import RemoteAgent, RemoteAgentProps
 from guild.builtin.user_proxy import UserProxyAgent
 from guild.client.dead_letters import DeadLetter
 from guild.client.requests import AnswerStream
@@ -150,6 +151,8 @@ __all__ = [
     "RawMessage",
     "Receipt",
     "Refused",
+    "RemoteAgent",
+    "RemoteAgentProps",
     "RemoteError",
     "ReplayMismatch",
     "Request",

@@ -72,6 +72,7 @@ class Guild:
         self._open: Connection | None = None
         self._exits = AsyncExitStack()
         self._registering = asyncio.Lock()
+        self._strict_keys = False
 
     @classmethod
     def run(
@@ -199,6 +200,7 @@ class Guild:
         target, delay_ms = self._target(to), 0 if delay is None else milliseconds(delay)
         at_ms = None if at is None else send_time(at, delay)
         identity, _, deliver = self._connection.address(target, message, idempotency_key, delay_ms, at_ms)
+        identity.strict = self._strict_keys
         await self._connection.writer.submit(deliver, identity)
         return Receipt(identity.message_id, identity.message_id)
 
@@ -207,6 +209,7 @@ class Guild:
     ) -> Receipt:
         topic_id = as_topic_id(topic)
         identity, head, body = self._connection.compose(f"topic {topic_id}", message, idempotency_key)
+        identity.strict = self._strict_keys
         head["topic"] = check_length(str(topic_id), self.settings.max_key_length)
         await self._connection.writer.submit(
             lambda batch: batch.publish(topic_id.type, topic_id.source, head, body, None), identity
@@ -337,6 +340,7 @@ class Guild:
     ) -> OpenRequest:
         connection, target, limit = self._connection, self._target(to), seconds(timeout)
         identity, head, deliver = connection.address(target, message, idempotency_key)
+        identity.strict = self._strict_keys
         head["ttl"] = int(limit * 1000)
         if stream:
             head["stream"] = "asker"

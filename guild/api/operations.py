@@ -1,5 +1,6 @@
 """Hands the operator's tools the parts of a `Guild` that they use, so that they need not import it."""
 
+from copy import copy
 from typing import Any
 
 from guild.admin import Admin
@@ -21,6 +22,13 @@ def spec_of(guild: Guild) -> GuildSpec | None:
 def declared_doors(guild: Guild) -> dict[str, Any]:
     """The `gateway` section that the workers declared, as of the latest look at the directory."""
     return guild._connection.catalog.about.gateway
+
+
+def with_strict_keys(guild: Guild) -> Guild:
+    """The open guild, but an idempotency key that comes again with other content raises `KeyReused`."""
+    strict = copy(guild)
+    strict._strict_keys = True
+    return strict
 
 
 def probe_target(guild: Guild) -> ProbeTarget:

@@ -29,13 +29,18 @@ def _unique_items(_validator: object, wanted: bool, value: Any, _schema: object)
 
 _KEYWORDS = {name: _first_mistake(keyword) for name, keyword in Draft202012Validator.VALIDATORS.items()}
 _KEYWORDS["uniqueItems"] = _unique_items
-_Validator = validators.extend(Draft202012Validator, _KEYWORDS)  # type: ignore[no-untyped-call]
+Validator = validators.extend(Draft202012Validator, _KEYWORDS)  # type: ignore[no-untyped-call]
 
 
 def check_answer(value: Any, schema: dict[str, Any]) -> None:
     # With an empty registry, a `$ref` in a stored schema can never be fetched from anywhere.
-    if problem := best_match(_Validator(schema, registry=Registry()).iter_errors(value)):
-        field = ".".join(map(str, problem.absolute_path))
-        raise InvalidMessage(
-            f"The answer does not fit the question: {field}{': ' if field else ''}{problem.message[:300]}."
-        )
+    if mistake := explain_best(Validator(schema, registry=Registry()).iter_errors(value)):
+        raise InvalidMessage(f"The answer does not fit the question: {mistake}.")
+
+
+def explain_best(mistakes: Iterator[ValidationError]) -> str | None:
+    """The most telling mistake and its field, or None if there is none."""
+    if (mistake := best_match(mistakes)) is None:
+        return None
+    field = ".".join(map(str, mistake.absolute_path))
+    return f"{field[:200]}{': ' if field else ''}{mistake.message[:300]}"

@@ -99,6 +99,14 @@ class MessageIdentity:
         return True
 
 
+def key_within(namespace: str, key: str) -> str:
+    """The key that stands for one caller's `key`, so that callers cannot meet each other's.
+
+    One that `SendUncertain` gave is unique already, and works only as it is.
+    """
+    return key if _RESEND.fullmatch(key) else derive_id(f"{namespace!r}\n{key}")
+
+
 def identify(destination: object, seed: str, key: str | None, name: str, body: bytes) -> MessageIdentity:
     """Make a message's identity from a seed that is never used twice.
 

@@ -83,6 +83,11 @@ class Context(ABC):
         """The id of the request, when this message is its outcome at `reply_to`."""
 
     @property
+    def deadline(self) -> datetime | None:
+        """When this request's timeout runs out, by the guild's clock. None if it has no timeout."""
+        return None
+
+    @property
     @abstractmethod
     def attempt(self) -> int:
         """1, plus the times that this message's handler has failed. Crashes do not count."""

@@ -57,6 +57,10 @@ class HandlerInfo(_Record):
     description: str = ""
     json_schema: dict[str, Any] = {}
     query: bool = False
+    wire_schema: dict[str, Any] | None = None
+    """`json_schema` with the fields' own names, if some have aliases. A handler reads either form."""
+    answer_schema: dict[str, Any] = {}
+    """Empty if the handler's annotation does not say what it answers."""
 
 
 class ProtocolInfo(_Record):

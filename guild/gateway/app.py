@@ -19,6 +19,7 @@ from guild.core.errors import GuildError, InvalidValue
 from guild.gateway import console, metrics, pages, rest, websocket
 from guild.gateway.access import Access
 from guild.gateway.caller import Gateway
+from guild.gateway.doors import openapi, services, webhooks
 from guild.gateway.doors.mounting import DOORS, MountedDoor, check_installed
 from guild.gateway.guard import Guard
 from guild.gateway.identity import Identify, choose_sign_in
@@ -27,7 +28,16 @@ from guild.gateway.problems import problem_for, response_for
 from guild.gateway.sse import is_event_source, reconnect_later
 
 # A router that shows more than one user's data takes `dependencies=[Depends(require_operator)]`.
-_ROUTERS = (pages.router, rest.router, websocket.router, console.router, metrics.router)
+_ROUTERS = (
+    pages.router,
+    rest.router,
+    websocket.router,
+    console.router,
+    metrics.router,
+    services.router,
+    webhooks.router,
+    openapi.router,
+)
 
 
 def create_app(
@@ -43,8 +53,8 @@ def create_app(
 
     `guild` is a `Guild` that the caller opens and closes, or a spec, file or id to connect to at first use.
     The user is whoever `identify` names for a request or socket, else the subject of a token signed with
-    `secret` or `GUILD_JWT_SECRET`. With none of these, only this machine is served, and picks its user.
-    Pages at `allowed_origins` may call the gateway from a browser.
+    `secret` or `GUILD_JWT_SECRET`, or by the provider at `GUILD_JWKS_URL`. With none of these, only this
+    machine is served, and picks its user. Pages at `allowed_origins` may call the gateway from a browser.
     """
     if isinstance(guild, Guild) and url:
         raise InvalidValue("This Guild has its URL already. Leave `url` out, or pass the guild's file or id.")
@@ -56,6 +66,7 @@ def create_app(
     doors = [MountedDoor(door, gateway) for door in DOORS]
     if spec := spec_of(client):
         check_installed(spec.gateway)
+        webhooks.warn_of_bad_secrets(spec.gateway)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -71,11 +82,12 @@ def create_app(
         version="1",
         lifespan=lifespan,
         generate_unique_id_function=lambda route: route.name,
-        # These two pages load their scripts from other hosts.
-        docs_url=None,
-        redoc_url=None,
+        # `doors.openapi` serves the description. FastAPI's pages for it load scripts from other hosts.
+        openapi_url=None,
     )
     app.state.gateway = gateway
+    # These are counted apart from users, because a user may have any name.
+    app.state.service_rates, app.state.webhook_rates = Rates(limits), Rates(limits)
     for router in _ROUTERS:
         app.include_router(router)
     for door in doors:
@@ -91,7 +103,7 @@ def create_app(
             allow_methods=["GET", "POST", "PATCH", "DELETE"],
             allow_headers=["*"],
             allow_credentials=True,
-            expose_headers=["Retry-After"],
+            expose_headers=["Retry-After", services.TYPE_HEADER],
         )
     return app
 

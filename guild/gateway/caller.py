@@ -34,6 +34,8 @@ class Gateway:
 
     async def admit(self, identity: Identity) -> "Caller":
         """Admit one request or frame, after checking the user's rate and that Redis answers."""
+        if identity.scopes:
+            raise Rejected(403, "forbidden", "This route is for users, and the token is a service's.")
         self.rates.take(identity.user_id, monotonic())
         directory = await self.access.reach()
         try:

@@ -80,6 +80,12 @@ class HandlerContext(Context):
         return self._head.get("re")
 
     @property
+    def deadline(self) -> datetime | None:
+        if "ttl" not in self._head:
+            return None
+        return moment(self._delivery.arrived_ms + self._outbox.services.clock.skew_ms + self._head["ttl"])
+
+    @property
     def attempt(self) -> int:
         return self._delivery.attempt
 

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Union
 
 from pydantic import PydanticUserError, ValidationError
 
@@ -16,6 +16,7 @@ from guild.core.directory import AgentInfo, Directory, HandlerInfo, ProtocolInfo
 from guild.core.errors import DefinitionError
 from guild.core.ids import AgentId, check_name
 from guild.core.messages import RawMessage, wire_name
+from guild.core.outcomes import Deferred, Forwarded
 from guild.core.protocols import Protocol
 from guild.core.users import UserProxyAgentProps
 from guild.outbound.catalog import Edit, StoredLimit
@@ -120,20 +121,28 @@ def _describe_handler(handler: Handler) -> HandlerInfo:
         events=handler.mark.events,
         requests=handler.mark.requests,
         description=inspect.cleandoc(handler.function.__doc__ or ""),
-        json_schema={} if takes_any else _schema(handler.takes),
         query=handler.mark.query,
+        answer_schema=_answer_schema(handler) if handler.mark.requests else {},
+        **({} if takes_any else _schemas(handler.takes)),
     )
 
 
 def _describe_signal(cls: type) -> HandlerInfo:
-    return HandlerInfo(
-        name="signals", type=wire_name(cls), events=True, requests=False, json_schema=_schema(cls)
-    )
+    return HandlerInfo(name="signals", type=wire_name(cls), events=True, requests=False, **_schemas(cls))
 
 
-def _schema(cls: type) -> dict[str, Any]:
+def _schemas(cls: type) -> dict[str, Any]:
     with suppress(PydanticUserError):
-        return codec_for(cls).schema
+        codec = codec_for(cls)
+        by_name = codec.wire_schema
+        return {"json_schema": codec.schema, "wire_schema": None if by_name == codec.schema else by_name}
+    return {}
+
+
+def _answer_schema(handler: Handler) -> dict[str, Any]:
+    if handler.returns and not any(each in (Deferred, Forwarded, RawMessage) for each in handler.returns):
+        with suppress(PydanticUserError, TypeError):
+            return codec_for(Union[handler.returns]).wire_schema  # noqa: UP007
     return {}
 
 

@@ -61,7 +61,7 @@ class WebhookSpec(Spec):
     key: _Jsonata | None = None
     """JSONata over the body, for the instance's key. The default is the key in `to`."""
     id: _Jsonata | None = None
-    """JSONata over the body, for the id by which a repeat is known. The default is the provider's own id."""
+    """JSONata over the body, for the id by which a repeat is known. The default depends on `verify`."""
     payload: _Jsonata | None = None
     """JSONata over the body, for the message's fields. The default is the whole body."""
     when: _Jsonata | None = None

@@ -18,7 +18,8 @@ EXPORTS = {
     GuildError GuildSpec HandlerTimeout HistoryEntry ImagePart InvalidMessage InvalidValue LLMAgent
     LLMAgentProps LimitExceeded LossyValueWarning
     Move NoRoute NoSpeakers Node NotFound Overloaded Protocol ProtocolError
-    Question QuestionClosed RawMessage Receipt Refused RemoteError ReplayMismatch Request Reset Retry Route
+    Question QuestionClosed RawMessage Receipt Refused RemoteAgent RemoteAgentProps
+    RemoteError ReplayMismatch Request Reset Retry Route
     RoutedAgent
     Seconds SendUncertain Session Settings SpecError StaleMove StateError StateMap StepTimeout
     Subscription Superseded
@@ -54,7 +55,7 @@ MEMBERS = {
 """,
     "Context": """
     agree ask ask_anyone ask_user attempt broadcast cancel compensate
-    conversation_id defer delete_self dialogue
+    conversation_id deadline defer delete_self dialogue
     directory emit flush forward
     gather idempotency_key in_reply_to logger message_id now patched publish reply resume_dialogue route send
     sender settings show sleep sleep_until

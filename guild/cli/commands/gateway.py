@@ -104,6 +104,13 @@ def token(
         typer.Argument(metavar="[GUILD]", help="Not needed: a token fits every gateway with the secret."),
     ] = None,
     user: Annotated[str | None, typer.Option("--user", "-u", metavar="ID", help="The user's id.")] = None,
+    service: Annotated[str | None, typer.Option(metavar="NAME", help="A service's name.")] = None,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="SCOPE", help="What the service may reach: agent:order, 'topic:fees.*'. May be repeated."
+        ),
+    ] = None,
     ttl: Annotated[str, typer.Option(metavar="TIME", help="How long it is valid, as in 30m or 7d.")] = "12h",
     operator: Annotated[bool, typer.Option("--operator", help="Open the operator's console too.")] = False,
     url: Annotated[
@@ -111,13 +118,20 @@ def token(
     ] = None,
     json: JsonOption = False,
 ) -> None:
-    """Print a token for one user, signed with GUILD_JWT_SECRET."""
+    """Print a token for one user or service, signed with GUILD_JWT_SECRET."""
+    if service is not None or allow:
+        if user is not None or not (service and allow):
+            raise InvalidValue(
+                "A service's token takes a name and scopes, and no --user: "
+                "`guild token --service shop --allow agent:order`."
+            )
+        user = service
     if user is None and not operator:
         raise InvalidValue("Say whom the token is for, as in `guild token --user alice`.")
     with _gateway_extra():
         from guild.gateway import mint_token
 
-    minted = mint_token("operator" if user is None else user, ttl=ttl, operator=operator)
+    minted = mint_token("operator" if user is None else user, ttl=ttl, operator=operator, allow=allow or ())
     if json:
         output.show_json({"token": minted})
     else:

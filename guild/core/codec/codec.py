@@ -111,6 +111,11 @@ class Codec:
     def schema(self) -> dict[str, Any]:
         return self.adapter.json_schema()
 
+    @cached_property
+    def wire_schema(self) -> dict[str, Any]:
+        """The schema of what `dump` writes, in which fields go by their names and not their aliases."""
+        return self.adapter.json_schema(by_alias=False)
+
     def dump(self, value: Any, settings: Settings, label: str | None = None) -> bytes:
         """The caller must check the size: what is over every limit is returned without being examined."""
         if isinstance(value, SelfWriting) and "to_json" in vars(type(value)):
