@@ -16,7 +16,9 @@ from guild.core.ids import derive_id
 from guild.core.workflows.limits import Limit, LimitName, parse_rate
 from guild.outbound.clock import Clock
 from guild.streams.broker import Broker
-from guild.streams.commands.limits import Bounds, change_permit
+from guild.streams.commands.limits import PAUSED, Bounds, change_permit
+
+_PAUSE_POLL_SECONDS = 0.05
 
 
 @dataclass(slots=True)
@@ -67,8 +69,12 @@ class Limiter:
 
         def release() -> None:
             with suppress(BrokerError):  # The tenure is over, and the permit with it.
-                change("release")
+                change("release").add_done_callback(repeat_if_paused)
             self.look_again(limit)
+
+        def repeat_if_paused(reply: asyncio.Future[int]) -> None:
+            if not (reply.cancelled() or reply.exception()) and reply.result() == PAUSED:
+                reply.get_loop().call_later(_PAUSE_POLL_SECONDS, release)
 
         line = self._lines.setdefault(limit, _Line())
         line.length += 1
@@ -91,8 +97,11 @@ class Limiter:
         self, line: _Line, take: Callable[[], asyncio.Future[int]], on_wait: Callable[[], None]
     ) -> None:
         line.changed.clear()
-        while not await take():
+        while (taken := await take()) != 1:
             on_wait()
+            if taken == PAUSED:
+                await asyncio.sleep(_PAUSE_POLL_SECONDS)
+                continue
             line.stands_still = True
             try:
                 await line.changed.wait()

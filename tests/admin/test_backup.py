@@ -181,7 +181,7 @@ async def test_every_type_of_key_is_copied_into_a_cluster_and_out_again(source, 
     source.xdel(KEY + "new:stream", "4-1")
     source.xadd(KEY + "new:emptied", {"a": "b"}, "7-7", maxlen=0, approximate=False)
     source.hset(KEY + "leases", "first:0", "41 worker tenure")
-    for name in ("limit:bank", "outcomes:client", "workers"):
+    for name in ("line:bank:", "outcomes:client", "workers"):
         source.hset(KEY + name, "a", "b")
     source.set("guild:{other}:meta", "other")
 
@@ -205,7 +205,7 @@ async def test_every_type_of_key_is_copied_into_a_cluster_and_out_again(source, 
         ):
             assert read(copy) == read(source)
         assert int(copy.hget(KEY + "leases", "first:0")) == 41
-        assert not copy.exists(KEY + "limit:bank", KEY + "outcomes:client", KEY + "workers")
+        assert not copy.exists(KEY + "line:bank:", KEY + "outcomes:client", KEY + "workers")
         assert not copy.exists("guild:{other}:meta")
 
 

@@ -23,7 +23,7 @@ COMMANDS: dict[bytes, tuple[str, ...]] = {
 }
 """For each kind of record, the command that restores it and the arguments that precede its values."""
 
-_OF_LIVE_PROCESSES = {b"heartbeats", b"workers", b"signals", b"news", b"outcomes", b"nudge", b"limit"}
+_OF_LIVE_PROCESSES = {b"heartbeats", b"workers", b"signals", b"news", b"outcomes", b"nudge", b"line"}
 
 
 async def stored_keys(broker: Broker) -> AsyncIterator[list[bytes]]:

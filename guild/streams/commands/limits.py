@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 from guild.streams.broker import Broker
 
+PAUSED = -1
+
 
 class Bounds(NamedTuple):
     """0 stands for no bound."""
@@ -17,7 +19,10 @@ class Bounds(NamedTuple):
 def change_permit(
     broker: Broker, action: Literal["take", "release"], limit: str, bounds: Bounds, permit: str, since_ms: int
 ) -> asyncio.Future[int]:
-    """The result is 1 if the permit is now held. Otherwise `take` has put it in line."""
+    """The result is 1 if the permit is now held, and 0 if `take` has put it in line.
+
+    It is `PAUSED` while a backup holds writes back. Nothing has changed then.
+    """
     k = broker.keys
     keys = (
         k.meta,

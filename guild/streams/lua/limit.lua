@@ -4,13 +4,14 @@
 -- KEYS     meta, heartbeats, workers, signals, timers, timer data, the limit's permits, its line
 -- ARGV     "take" or "release", the limit's name, the permit, when it was first wanted,
 --          the concurrency, the rate's count (both 0 for none), the rate's period (ms)
--- Returns  1 if the permit is now held, else 0
+-- Returns  1 if the permit is now held, -1 if a backup has paused the guild's writes, else 0
 --
 -- A permit is "<worker> <tenure> <number>". Its score is +inf while its step runs. After that it counts
 -- against the rate for one more period, since the service may have seen the call at any moment of the step.
 --include check_types
 --include clock
 --include notify
+--include pause
 local meta, heartbeats, workers, signals, timers, timer_data, permits, line = unpack(KEYS)
 local name, permit = 'limit:' .. ARGV[2], ARGV[3]
 local concurrency, count, period = tonumber(ARGV[5]), tonumber(ARGV[6]), tonumber(ARGV[7])
@@ -90,6 +91,9 @@ local function take()
   return 0
 end
 
+if is_paused(meta, redis.call('HGET', meta, 'pause')) then
+  return -1
+end
 local result = 0
 if ARGV[1] == 'release' then
   redis.call('ZREM', line, permit)
