@@ -5,6 +5,7 @@ That is the latest moment for a crash, so the second run is checked against ever
 
 import asyncio
 
+from guild.core.codec.unset import unmarked
 from guild.core.errors import Refused
 from guild.core.messages import encode
 from guild.handling.calls.screens import reset_pieces
@@ -40,20 +41,25 @@ async def _ending(run: Run, result: object) -> list[str]:
     """What the run's final commit would hold, a line for each thing."""
     if isinstance(result, Refused):
         return [f"refused: {result}"]
-    lines = [f"{kind} {target}: {body.decode()}" for _, kind, target, body, *_ in run.outbox.sends]
+    lines = [f"{kind} {target}: {_text(body)}" for _, kind, target, body, *_ in run.outbox.sends]
     if not all(send.root for send in run.outbox.sends):
         lines.sort()  # Branches may get there in any order.
     if "reply" in run.head and not run.outbox.handed_on:
         name, body = encode(result, run.services.settings, answer=True)
-        lines.append(f"answer {name}: {body.decode()}")
+        lines.append(f"answer {name}: {_text(body)}")
     if writes := run.outbox.map_writes:
-        lines += sorted(f"{name}[{key}]: {(value or b'deleted').decode()}" for name, key, value in writes)
+        lines += sorted(f"{name}[{key}]: {_text(value or b'deleted')}" for name, key, value in writes)
     actor = run.instance.actor
     if run.outbox.deletes:
         lines.append("delete_self")
     elif actor.agent and (state := await actor.snapshot(actor.agent)):
-        lines.append(f"state: {state.decode()}")
+        lines.append(f"state: {_text(state)}")
     return lines
+
+
+def _text(data: bytes) -> str:
+    """All fields of a state that was loaded count as set, and a new one's do not. That is no difference."""
+    return unmarked(data).decode()
 
 
 async def _crash(run: Run) -> None:

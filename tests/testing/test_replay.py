@@ -54,6 +54,12 @@ async def test_a_sound_handler_runs_twice_and_acts_once(run_guild, url):
         assert await guild.state("subject") == {"n": 1}
 
 
+async def test_a_new_state_may_be_sent_as_it_is(run_guild):
+    async with run_guild(guild_of(lambda agent, ctx: ctx.publish("news", agent.state)), replay=True) as guild:
+        await guild.ask("subject", Job())
+        assert await guild.sent(Total) == [Total()]
+
+
 async def varying_answer(agent, ctx, n):
     return n
 

@@ -42,6 +42,10 @@ def mark(value: Any, data: bytes, *, own_fields: bool) -> bytes:
     return to_json(tree).replace(_PREFIXED, _MARK) if marked else data
 
 
+def unmarked(data: bytes) -> bytes:
+    return data.replace(_MARK, b'"')
+
+
 def restore(value: Any, data: bytes) -> None:
     """Make the marked fields of a value that was read from this data count as unset again."""
     if isinstance(value, BaseModel) and data.count(b"{") == 1 and not isinstance(value, RootModel):
