@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import orjson
 
@@ -178,7 +178,7 @@ async def with_compensations(broker: Broker, messages: Iterable[Unfinished]) -> 
 
 def read_wait(journal_id: str, record: bytes) -> Unfinished:
     stored = orjson.loads(record)
-    awaited = [_awaited(wait["kind"], wait["target"]) for wait in stored["waits"]]
+    awaited = [_awaited(wait) for wait in stored["waits"]]
     deadline = min((wait["until"] for wait in stored["waits"] if wait["until"]), default=None)
     return Unfinished(
         agent=stored["agent"],
@@ -200,7 +200,8 @@ def without_advice(mismatch: str) -> str:
     return mismatch.removesuffix(ADVICE).rstrip()
 
 
-def _awaited(kind: str, target: str) -> str:
+def _awaited(wait: dict[str, Any]) -> str:
+    kind, target = wait["kind"], wait["target"]
     match kind:
         case "ask":
             request, _, responder = target.partition(" to ")
@@ -210,7 +211,10 @@ def _awaited(kind: str, target: str) -> str:
         case "wait_for":
             return f"the message {target.replace('|', ' or ')}"
         case "retry":
-            return f"the pause before its step {target}"
+            cause = f", after {wait['error'].rstrip('.')}" if "error" in wait else ""
+            return f"the pause before its step {target}{cause}"
         case "limit":
-            return f"its turn at the limit {target}"
+            return f"its turn at the limit {target}" + (
+                f", for its step {wait['step']}" if "step" in wait else ""
+            )
     return "its sleep to end" if kind == "sleep" else f"{kind}({target})"

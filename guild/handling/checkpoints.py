@@ -33,6 +33,7 @@ from guild.journal.journal import Journal
 from guild.outbound.batch import Batch, Effect
 
 _WAITS_LISTED = 10
+_ERROR_LENGTH = 200
 
 
 class Checkpoints:
@@ -57,6 +58,8 @@ class Checkpoints:
         """The tasks of the steps that are running or unwinding, each with the function that stops it."""
         self.at_limit: dict[int, tuple[str, Callable[[], None]]] = {}
         """The steps that wait for a permit, by slot, each with its limit and the function that stops it."""
+        self.step_errors: dict[str, str] = {}
+        """What each pause of a `Retry` follows, by its target, for operators."""
         self.threads: list[asyncio.Future[Any]] = []
         """The threads of stopped steps, which run on."""
         self.early: list[Delivery] | None = None
@@ -357,8 +360,12 @@ class Checkpoints:
 
     def _described(self, entry: Entry) -> dict[str, Any]:
         if entry.slot in self.at_limit:
-            return {"kind": "limit", "target": self.at_limit[entry.slot][0], "until": None}
-        return {"kind": entry.kind, "target": entry.target, "until": entry.until}
+            limit, _ = self.at_limit[entry.slot]
+            return {"kind": "limit", "target": limit, "until": None, "step": entry.target}
+        described = {"kind": entry.kind, "target": entry.target, "until": entry.until}
+        if entry.kind == "retry" and (error := self.step_errors.get(entry.target)):
+            described["error"] = error[:_ERROR_LENGTH]
+        return described
 
     def acquire_slot(self) -> bool:
         if not self.instance.request_slot():

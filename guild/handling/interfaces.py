@@ -5,8 +5,9 @@ A worker supplies these. A test can supply plain objects in their place, and nee
 
 import asyncio
 from collections.abc import Callable, Container, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from guild.core.envelope import Head
 from guild.core.settings import Settings
@@ -57,6 +58,8 @@ class Services:
     """Reports an error that no message is to blame for. The worker then stops all its runs."""
     is_worker_failure: Callable[[BaseException], bool]
     """Whether an error in a handler only means that the worker is starting over."""
+    around_step: Callable[[Callable[..., Any], int, str | None], AbstractContextManager[None]] | None = None
+    """Wraps each call of a step's function. It gets that, the attempt and the limit's name."""
     backlogs: Backlogs | None = None
     limiter: Limiter | None = None
 

@@ -1,6 +1,7 @@
 """The one place where tracing and tests look into a worker. Without an observer, it costs nothing."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from guild.core.envelope import Head
@@ -18,6 +19,12 @@ class Observer:
     async def watch(self, run: Run, handler: Awaitable[Any]) -> Any:
         """Wraps each call of a handler."""
         return await handler
+
+    def around_step(
+        self, fn: Callable[..., Any], attempt: int, limit: str | None
+    ) -> AbstractContextManager[None]:
+        """Wraps each call of a step's function."""
+        return nullcontext()
 
     def parked(self, run: Run, mismatch: BaseException) -> None:
         """Sees each message that is parked."""

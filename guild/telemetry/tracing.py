@@ -1,10 +1,12 @@
 """Spans after OpenTelemetry's messaging conventions: `create` for a message, `process` for each attempt.
 
-Nothing that a user wrote may reach a span. That rules out bodies, and also instance keys, topic sources,
-user ids, baggage and the text of exceptions.
+Each call of a step's function has a span too. Nothing that a user wrote may reach a span. That rules out
+bodies, and also instance keys, topic sources, user ids, baggage and the text of exceptions.
 """
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from opentelemetry import trace
@@ -55,6 +57,27 @@ class Tracing(Observer):
                 _note_ending(span, run, error)
                 raise
 
+    @contextmanager
+    def around_step(self, fn: Callable[..., Any], attempt: int, limit: str | None) -> Iterator[None]:
+        """The span is named after the function, since a step's own name may be made of what a user wrote."""
+        while isinstance(fn, partial):
+            fn = fn.func
+        attributes: dict[str, str | int] = {"guild.id": self._guild_id, "guild.attempt": attempt}
+        with self._tracer.start_as_current_span(
+            f"step {getattr(fn, '__qualname__', type(fn).__qualname__)}",
+            attributes=attributes | ({"guild.limit": limit} if limit else {}),
+            record_exception=False,
+            set_status_on_exception=False,
+        ) as span:
+            try:
+                yield
+            except Refused:
+                span.set_attribute("guild.refused", True)
+                raise
+            except Exception as error:
+                _note_error(span, type(error))
+                raise
+
     def _describe(self, operation: str, head: Head) -> dict[str, str | int]:
         return {
             "messaging.system": "guild",
@@ -90,6 +113,9 @@ def _note_ending(span: Span, run: Run, error: BaseException) -> None:
     elif isinstance(error, Refused):
         span.set_attribute("guild.refused", True)
     else:
-        cls = HandlerTimeout if interruption == "timeout" else type(run.life.mismatch or error)
-        span.set_attribute("error.type", cls.__qualname__)
-        span.set_status(StatusCode.ERROR)
+        _note_error(span, HandlerTimeout if interruption == "timeout" else type(run.life.mismatch or error))
+
+
+def _note_error(span: Span, cls: type[BaseException]) -> None:
+    span.set_attribute("error.type", cls.__qualname__)
+    span.set_status(StatusCode.ERROR)

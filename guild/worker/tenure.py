@@ -98,6 +98,7 @@ class Tenure:
             journals={},
             log=log,
             stamp=observer.stamp if observer else None,
+            around_step=observer.around_step if observer else None,
             fail=tasks.fail,
             is_worker_failure=tasks.explains,
         )

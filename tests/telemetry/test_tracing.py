@@ -13,13 +13,13 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.semconv._incubating.attributes import messaging_attributes
 from opentelemetry.trace import SpanKind, StatusCode
 
-from guild import Guild
+from guild import Guild, Retry
 from guild.core.extras import install_hint
 from guild.streams.keys import Keys
 from tests.support.guilds import spec_of
 from tests.support.ports import HOST
 from tests.support.processes import PATIENCE, environment, run_guild
-from tests.support.scripted import Go, Resume, guild_of, parked
+from tests.support.scripted import Go, Note, Resume, guild_of, parked
 from tests.support.waiting import eventually
 from tests.telemetry.mill import Flour, Mill, Order, Shop, Stall, Trouble
 
@@ -258,3 +258,28 @@ def test_a_turn_through_the_gateway_begins_its_trace_there(bank, redis_url, proc
     [root] = [span for service, span in found if service == "bank" and span.name == "create"]
     children = [(service, span.name) for service, span in found if span.parent_span_id == root.span_id]
     assert children == [("worker", "process user_proxy")]
+
+
+async def test_a_trace_shows_each_attempt_of_a_step_and_the_compensation(spans):
+    def charge():
+        with trace.get_tracer("bank").start_as_current_span("call the bank"):
+            pass
+        raise ConnectionError(PRIVATE)
+
+    async def script(state, message, ctx):
+        await ctx.compensate("peer", Note(text=PRIVATE))
+        await ctx.step(PRIVATE, charge, retry=Retry(2, delay=0), limit=("bank", PRIVATE))
+
+    spec = guild_of(script, retries=0)
+    spec = spec.model_validate({**dict(spec), "limits": {"bank": {"concurrency": 1}}})
+    async with Guild.run(spec, "memory://") as guild:
+        await guild.send("main", Go())
+        await eventually(lambda: spans("process peer"))
+
+    [handler], steps = spans("process main"), spans(f"step {charge.__qualname__}")
+    assert [step.attributes["guild.attempt"] for step in steps] == [1, 2]
+    for step, inner in zip(steps, spans("call the bank"), strict=True):
+        assert (step.parent, inner.parent) == (handler.context, step.context)
+        assert (step.attributes["guild.limit"], step.attributes["error.type"]) == ("bank", "ConnectionError")
+    assert {span.context.trace_id for span in spans()} == {handler.context.trace_id}
+    assert not any(PRIVATE in span.to_json() for span in spans())

@@ -1,6 +1,7 @@
 """A step's `retry=`, `timeout=` and `limit=`."""
 
 import asyncio
+import re
 import threading
 from time import monotonic
 
@@ -228,6 +229,34 @@ async def test_a_thread_that_has_timed_out_keeps_its_permit(url):
         may_end.set()
         await eventually(lambda: len(order) == 2)
     assert order == ["slow", "next"]
+
+
+async def test_a_limit_writes_nothing_during_a_backups_pause_and_goes_on_after_it(redis_url, redis_server):
+    bank, meta = Bank(), "guild:{test}:meta"
+    async with Guild.run(with_limit(guild_of(bank.script), concurrency=1), redis_url) as guild:
+        for key in "ab":
+            await guild.send(f"main/{key}", Go())
+        await eventually(lambda: bank.now and redis_server.call("KEYS", "*:waiting"))
+        redis_server.call("HSET", meta, "pause", f"{10**14} backup")
+        notifications = redis_server.call("HGET", meta, "rings:signals")
+        redis_server.call("CONFIG", "RESETSTAT")
+        bank.may_end.set()
+        await eventually(lambda: re.search(r"cmdstat_evalsha:calls=\d\d", redis_server.call("INFO", "all")))
+        assert redis_server.call("HGET", meta, "rings:signals") == notifications
+        redis_server.call("HDEL", meta, "pause")
+        await eventually(lambda: len(bank.began) == 2)
+
+
+async def test_the_status_names_the_step_at_a_limit_and_the_error_before_a_pause():
+    script = Flaky(1).script(retry=Retry(2, delay="1h"), limit="bank")
+    async with GuildUnderTest(with_limit(guild_of(script), rate="1/1h")) as guild:
+        for key in "ab":
+            await guild.send(f"main/{key}", Go())
+            await guild.wait_idle()
+        assert {each.why for each in (await admin_of(guild).status()).stuck} == {
+            "Waits for the pause before its step charge, attempt 2, after ConnectionError: call 1.",
+            "Waits for its turn at the limit bank, for its step charge.",
+        }
 
 
 async def test_an_unknown_limit_is_named(url):

@@ -8,6 +8,7 @@ import asyncio
 import contextvars
 import inspect
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from guild.core.context import running_handler
@@ -26,6 +27,7 @@ class StepCall(NamedTuple):
     timeout: float | None
     limit: str | None
     """As `Limiter.resolve` names it."""
+    attempt: int = 1
 
 
 class RunningStep:
@@ -64,9 +66,11 @@ class RunningStep:
             await self._get_permit(self._call.limit)
         if life.interruption or life.failing:
             return None
+        around, (_, fn, _, _, limit, attempt) = checkpoints.services.around_step, self._call
         life.running_steps += 1
         try:
-            result = await self._call_in_time()
+            with around(fn, attempt, limit and limit.partition(":")[0]) if around else nullcontext():
+                result = await self._call_in_time()
             written = values.write_result(self._call.fn, result, checkpoints.outbox.settings)
         except BaseException as error:
             return self._failed(error)
@@ -108,7 +112,7 @@ class RunningStep:
             release()
 
     async def _call_in_time(self) -> Any:
-        name, fn, args, seconds, _ = self._call
+        name, fn, args, seconds, *_ = self._call
         try:
             async with asyncio.timeout(seconds) as timeout:
                 result = fn(*args) if inspect.iscoroutinefunction(fn) else await self._call_in_thread()

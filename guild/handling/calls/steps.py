@@ -60,7 +60,7 @@ async def step(
     while True:
         attempt += 1
         target = name if attempt == 1 else f"{name}, attempt {attempt}"
-        entry, running = await _attempt(checkpoints, target, call)
+        entry, running = await _attempt(checkpoints, target, call._replace(attempt=attempt))
         made.append(entry)
         try:
             return _result(checkpoints, entry, call, running)
@@ -74,6 +74,7 @@ async def step(
                 for each in made:
                     journal.blame(error, each)
                 raise
+            checkpoints.step_errors[following] = describe(error)
             if running:
                 log, address = checkpoints.services.log, checkpoints.instance.address
                 log.warning(
@@ -85,6 +86,7 @@ async def step(
                     error=describe(error),
                 )
         made.append(await asking.pause(checkpoints, "retry", following, int((pause or 0) * 1000)))
+        del checkpoints.step_errors[following]
 
 
 async def _attempt(checkpoints: Checkpoints, target: str, call: StepCall) -> tuple[Entry, RunningStep | None]:
