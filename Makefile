@@ -114,6 +114,12 @@ chaos: .venv/.installed-dev server
 	$(BIN)/python -m tests.faults.chaos $(if $(SEEDS),--seeds $(SEEDS)) $(if $(FAULTS),--faults $(FAULTS)) \
 		$(if $(MESSAGES),--messages $(MESSAGES)) $(if $(ONLY),--only $(ONLY)) $(if $(JOBS),--jobs $(JOBS))
 
+# 10,000 orders of the example, with a flaky bank, cancels, kills and a backup.
+# For fewer: make chaos-orders ARGS="--orders 400 --kills 2 --seed 1"
+.PHONY: chaos-orders
+chaos-orders: .venv/.installed-dev server
+	$(BIN)/python -m tests.faults.orders $(ARGS)
+
 # Generated handlers, restarted at their checkpoints: make soak-replay HANDLERS=20000 SEED=1
 # A handler that fails is printed, with the ONLY= and MODE= that run it again.
 SOAK = $(abspath $(BIN))/python -m tests.journal.generated.soak $(if $(HANDLERS),--handlers $(HANDLERS)) \

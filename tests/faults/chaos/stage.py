@@ -132,12 +132,16 @@ class Stage(ExitStack):
         if not (worker.alive or may_have_ended):
             self.problems.append(f"worker: {seat} ended by itself: {worker.stderr.splitlines()[-1]}")
         for line in worker.logs():
-            if line["level"] == "error" and "Stumble" not in str(line):
+            if line["level"] == "error" and not self.is_expected(line):
                 self.problems.append(f"worker: {seat} logged {_brief(line)}")
         with (self._folder / f"{seat}.log").open("a") as log:
             log.write(f"--- process {worker.pid}\n{worker.stderr}")
         with redirect_stderr(io.StringIO()):
             worker.close()
+
+    def is_expected(self, line):
+        """Whether an error in a worker's log is part of the play."""
+        return "Stumble" in str(line)
 
     def dismiss_all(self):
         for seat in list(self.workers):
