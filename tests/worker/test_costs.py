@@ -102,3 +102,16 @@ async def test_a_loop_of_delayed_messages_goes_on_in_a_full_inbox(redis_url):
             return len(await notes(guild, "main")) == 5
 
         await eventually(done)
+
+
+async def test_plain_handlers_in_a_row_share_a_task(url, monkeypatch):
+    monkeypatch.setattr("guild.worker.partitions.instance._BURST_SECONDS", 60)
+    tasks = set()
+
+    async def script(state, message, ctx):
+        tasks.add(asyncio.current_task())
+
+    async with Guild.run(guild_of(script), url) as guild:
+        await asyncio.gather(*(guild.send("main", Go()) for _ in range(100)))
+        await guild.wait_idle()
+    assert 0 < len(tasks) < 20

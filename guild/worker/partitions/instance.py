@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
+from guild.core.context import running_handler
 from guild.core.outcomes import CANCELLED, Failure
 from guild.handling import failures
 from guild.handling.actor import Actor
@@ -143,6 +144,7 @@ class Instance:
         """
         scheduler, mailbox, task = self._scheduler, self.mailbox, handlers.root
         activity.current.set(handlers)
+        running_handler.set(None)  # As each run leaves it, which then does not count as a change.
         try:
             clean_context, started = contextvars.copy_context(), monotonic()
             until, user = started + _BURST_SECONDS, None
