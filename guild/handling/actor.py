@@ -76,6 +76,11 @@ class Actor:
         """Become an object for one query. It is not started, and so it need not be closed."""
         hosting = self._hosting
         if original := hosting.ready_made.get(self._key):
+            if self.blueprint.custom_state:  # `load_state` could write into objects that a copy shares.
+                raise DefinitionError(
+                    f"A @query needs an object of its own, and a registered {type(original).__name__} "
+                    "with load_state cannot be copied. Register its class, or make the method an @rpc."
+                )
             state = state or hosting.first_states.get(self._key)
             self._hosting = dataclasses.replace(hosting, ready_made={self._key: copy.copy(original)})
         agent = await self._blank()

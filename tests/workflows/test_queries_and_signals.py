@@ -20,7 +20,7 @@ from guild import (
 from guild.core.blueprint import blueprint_of
 from guild.testing import GuildUnderTest
 from tests.support.guilds import spec_of
-from tests.support.scripted import Count, Go, Note, Notes, Resume, leftovers, notes
+from tests.support.scripted import Count, Go, Note, Notes, Resume, leftovers, notes, outcome_of
 from tests.support.waiting import eventually
 
 
@@ -104,6 +104,40 @@ async def test_a_query_leaves_a_registered_instance_alone(url):
         state = order.state
         assert await status(guild) == ["placed"]
         assert order.state is state
+
+
+async def test_a_query_does_not_load_a_state_into_what_a_registered_instance_holds(url):
+    started, may_end = asyncio.Event(), asyncio.Event()
+
+    class Log(Agent):
+        def __init__(self):
+            self.lines = []
+
+        async def save_state(self):
+            return {"lines": self.lines}
+
+        async def load_state(self, state):
+            self.lines[:] = state["lines"]
+
+        @event
+        async def write(self, message: Note, ctx: Context) -> None:
+            self.lines.append(message.text)
+            started.set()
+            await may_end.wait()
+
+        @query
+        async def count(self, message: Count, ctx: Context) -> int:
+            return len(self.lines)
+
+    async with Guild.run(spec_of(), url) as guild:
+        await guild.register_instance("log/1", Log())
+        await guild.send("log/1", Note(text="kept"))
+        await started.wait()
+        outcome = await outcome_of(guild.ask("log/1", Count()))
+        may_end.set()
+        await guild.wait_idle()
+        assert await guild.state("log/1") == {"lines": ["kept"]}
+        assert "Register its class" in str(outcome)
 
 
 @pytest.mark.parametrize("act", ["change", "send", "wait"])
