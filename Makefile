@@ -179,3 +179,8 @@ bench-takeover: .venv/.installed-dev server
 .PHONY: bench-maps
 bench-maps: .venv/.installed-dev server
 	$(BIN)/python -m tests.bench.maps $(ARGS)
+
+# Two guilds exchange 10,000 messages through RemoteAgent, under kills: make exchange ARGS="--messages 2000 --kills 6"
+.PHONY: exchange
+exchange: .venv/.installed-dev server
+	$(BIN)/python -m tests.services.exchange $(ARGS)

@@ -33,9 +33,7 @@ VECTORS = {
     "stripe": (
         "whsec_test_secret",
         b'{"id": "evt_1"}',
-        {
-            "stripe-signature": "t=1614265330,v1=db3b6658c903ae6ff08ff22c30341a882da5b4f7c8cf5cc245daf619d7007f07"
-        },
+        {"stripe-signature": f"t={THEN},v1=db3b6658c903ae6ff08ff22c30341a882da5b4f7c8cf5cc245daf619d7007f07"},
     ),
 }
 
