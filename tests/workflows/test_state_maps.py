@@ -20,6 +20,7 @@ from guild.core.blueprint import blueprint_of
 from guild.testing import GuildUnderTest
 from tests.support.guilds import spec_of
 from tests.support.scripted import Count, Go, Note, Resume, outcome_of
+from tests.support.servers import RedisServer
 from tests.support.waiting import eventually
 
 
@@ -96,6 +97,31 @@ async def test_a_replay_reads_what_the_first_run_read(redis_url):
         async with Guild.run(spec, redis_url):
             await client.send("main", Resume())
             assert await answer.result() == [0, [], "++"]
+
+
+async def test_a_loop_that_waits_sees_every_key_once_although_redis_restarts():
+    """A restarted server orders a hash in another way, so the cursor of a scan means nothing to it."""
+    seen = []
+
+    async def script(items, message, ctx):
+        if message.text:
+            for key in range(3000):
+                await items.set(key, Note())
+            return
+        keys = []
+        async for key, _ in items.items():
+            keys.append(key)
+            if len(keys) in (1200, 2400):
+                await ctx.wait_for(Resume, timeout="1h")
+        seen.extend(keys)
+
+    with RedisServer(appendonly=True, appendfsync="always") as server:
+        for messages in ([Go(text="fill"), Go()], [Resume()], [Resume()]):
+            async with Guild.run(shop(script), server.restart().url) as guild:
+                for message in messages:
+                    await guild.send("main", message)
+                await guild.wait_idle()
+    assert sorted(seen) == list(range(3000))
 
 
 async def test_handlers_in_a_row_build_on_each_other_under_the_replay_check():

@@ -69,10 +69,15 @@ class RunMaps:
 
     async def items(self, name: str) -> AsyncIterator[tuple[str, bytes]]:
         self._check_caller(name)
-        known, seen, cursor = self._writes.known(name), set(), "0"
+        known, seen, cursor, scanned = self._writes.known(name), set[str](), "0", "0"
 
         async def look() -> tuple[str, dict[str, str]]:
-            return await self._reads.map_page(*self._place(name), cursor)
+            """Each run scans from the start, since a recorded cursor may be that of another server."""
+            nonlocal scanned
+            while True:
+                scanned, page = await self._reads.map_page(*self._place(name), scanned)
+                if (unseen := {key: page[key] for key in page if key not in seen}) or scanned == "0":
+                    return scanned, unseen
 
         while True:
             cursor, page = await self._read(f"{name} from {cursor}", look)
