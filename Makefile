@@ -107,7 +107,7 @@ bench-gateway: .venv/.installed-dev server
 	$(BIN)/python -m tests.bench.gateway $(ARGS)
 
 # A seeded run under faults. Sizes are for each seed: make chaos SEEDS="1 2 3" FAULTS=170 MESSAGES=340000
-# ONLY=single, restarts, cluster, cluster-wait, sentinel or sentinel-wait runs one topology's share.
+# ONLY=single, restarts, cluster, cluster-wait, sentinel, sentinel-wait or shards-wait runs one topology's share.
 # JOBS=2 makes two runs at a time, each with servers of its own.
 .PHONY: chaos
 chaos: .venv/.installed-dev server

@@ -4,10 +4,12 @@ import pytest
 
 from tests.support.in_process import InProcessOnly
 from tests.support.servers import RedisServer
+from tests.support.shards import Sharded
 
 
 def pytest_addoption(parser):
     parser.addoption("--in-process", action="store_true", help="skip each test that starts a process")
+    parser.addoption("--shards", type=int, default=1, help="the shards of each guild that names no number")
 
 
 def pytest_configure(config):
@@ -17,6 +19,8 @@ def pytest_configure(config):
         signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.getoption("--in-process"):
         config.pluginmanager.register(InProcessOnly())
+    if (shards := config.getoption("--shards")) > 1:
+        config.pluginmanager.register(Sharded(shards))
 
 
 @pytest.fixture(scope="session")

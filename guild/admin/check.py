@@ -19,7 +19,7 @@ from guild.core.settings import MIB
 from guild.handling.interfaces import Services
 from guild.handling.mailbox import Delivery, Progress
 from guild.handling.policies import Budget
-from guild.outbound.catalog import Catalog, Edit
+from guild.outbound.catalog import Catalog, Edit, find_shards
 from guild.outbound.clock import Clock
 from guild.outbound.declarations import Hosting, declaration, describe
 from guild.outbound.limiter import Limiter
@@ -30,6 +30,7 @@ from guild.streams.commands import timers
 from guild.streams.commands.worker_reads import WorkerReads
 from guild.streams.connect.connector import Connector
 from guild.streams.keys import Keys
+from guild.streams.shards import Shards
 from guild.worker.resources import Resources
 
 _PAGE = 500
@@ -88,11 +89,33 @@ async def check(spec: GuildSpec, url: str | None, *, agents: Collection[str] = (
         exits.push_async_callback(broker.close)
         resources = Resources()
         exits.push_async_callback(resources.close)
-        return await _Checker(spec, broker, resources, timeout).run(agents)
+        exits.push_async_callback((shards := await find_shards(broker, spec.shards)).close)
+        report = _Report()
+        for shard in shards:
+            await _Checker(spec, shard, shards, resources, report, timeout).run(agents)
+        order = list(report.counts)
+        findings = sorted(report.findings.values(), key=lambda each: (order.index(each.verdict), -each.count))
+        return Check(spec.id, not findings, report.counts, findings)
+
+
+@dataclass(slots=True)
+class _Report:
+    counts: dict[Verdict, int] = field(default_factory=lambda: dict.fromkeys(get_args(Verdict), 0))
+    findings: dict[tuple[str, ...], Finding] = field(default_factory=dict)
+    undecided: Counter[tuple[str, str]] = field(default_factory=Counter)
 
 
 class _Checker:
-    def __init__(self, spec: GuildSpec, broker: Broker, resources: Resources, timeout: float) -> None:
+    def __init__(
+        self,
+        spec: GuildSpec,
+        broker: Broker,
+        shards: Shards,
+        resources: Resources,
+        report: _Report,
+        timeout: float,
+    ) -> None:
+        """It checks the handlers in `broker`'s shard."""
         self._resources = resources
         self._spec = spec
         self._broker = broker
@@ -103,23 +126,21 @@ class _Checker:
         self._live = Directory()
         self._cancelled: set[str] = set()
         self._failure: BaseException | None = None
-        self._counts = dict.fromkeys(get_args(Verdict), 0)
-        self._findings: dict[tuple[str, ...], Finding] = {}
-        self._undecided: Counter[tuple[str, str]] = Counter()
+        self._counts, self._findings, self._undecided = report.counts, report.findings, report.undecided
         self._services = Services(
             guild_id=spec.id,
             worker_id="check",
             settings=spec.settings,
             clock=Clock(),
             catalog=self._catalog,
-            reads=WorkerReads(broker),
+            reads=WorkerReads(broker, shards),
             router=Router(spec.routes, spec.settings) if spec.routes else None,
             budget=Budget(spec.settings),
             cancelled=self._cancelled,
             journals={},
             log=get_logger(guild=spec.id),
             stamp=None,
-            limiter=Limiter(broker, spec.limits, "check", Clock()),
+            limiter=Limiter(spec.limits),
             fail=self._fail,
             is_worker_failure=self._is_own_failure,
         )
@@ -141,7 +162,7 @@ class _Checker:
             self._fail(error)
         return error is self._failure
 
-    async def run(self, agents: Collection[str]) -> Check:
+    async def run(self, agents: Collection[str]) -> None:
         services = self._services
         await self._catalog.refresh()
         if not self._catalog.generation:
@@ -153,9 +174,6 @@ class _Checker:
             if not agents or agent.id in agents:
                 for partition in range(agent.partitions):
                     await self._check_partition(agent.id, partition)
-        order = list(self._counts)
-        findings = sorted(self._findings.values(), key=lambda each: (order.index(each.verdict), -each.count))
-        return Check(self._spec.id, not findings, self._counts, findings)
 
     async def _check_partition(self, agent: str, partition: int) -> None:
         keys, reads, hosting = self._broker.keys, self._services.reads, self._hostings.get(agent)

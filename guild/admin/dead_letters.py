@@ -1,6 +1,7 @@
 """Lists dead letters and acts on them in bulk, in bounded steps because there may be a great many."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from guild.admin.dead_tally import Tally, read_tally
 from guild.admin.paging import MOST_STEPS, Page, numbers_in
 from guild.client.connection import Connection
-from guild.client.dead_letters import DeadLetter, find_each, gone, is_id, read_dead_letter
+from guild.client.dead_letters import DeadLetter, find_each, gone, is_id, letter_order, read_dead_letter
 from guild.core.errors import Cancelled, InvalidValue, NotFound
 from guild.streams.broker import Broker, entry_order
 from guild.streams.commands import logs
@@ -30,17 +31,34 @@ class DeadCount:
     count: int
 
 
-async def read_counts(broker: Broker) -> list[DeadCount]:
-    return [DeadCount(*names, count) for names, count in sorted((await read_tally(broker)).counts.items())]
+async def read_counts(connection: Connection) -> list[DeadCount]:
+    counts = sum([(await read_tally(shard.broker)).counts for shard in connection.shards], Counter())
+    return [DeadCount(*names, count) for names, count in sorted(counts.items())]
 
 
 async def letters_page(
+    connection: Connection, agent: str | None, reason: str | None, cursor: str | None, most: int
+) -> Page[DeadLetter]:
+    """About `most` dead letters that match, newest first and without payloads.
+
+    The cursor is the entry id at which to go on, so letters that come or go meanwhile shift no page.
+    """
+    pages = [await _shards_page(shard.broker, agent, reason, cursor, most) for shard in connection.shards]
+    letters = sorted((letter for page in pages for letter in page.items), key=_order, reverse=True)
+    ends = [letter_order(page.next)[:2] for page in pages if page.next]
+    ends += [_order(letters[most - 1])[:2]] if len(letters) > most else []
+    if not ends:
+        return Page(letters, None)
+    return Page([letter for letter in letters if _order(letter) >= max(ends)], "{}-{}".format(*max(ends)))
+
+
+def _order(letter: DeadLetter) -> tuple[int, int, int]:
+    return letter_order(letter.id)
+
+
+async def _shards_page(
     broker: Broker, agent: str | None, reason: str | None, cursor: str | None, most: int
 ) -> Page[DeadLetter]:
-    """Up to `most` dead letters that match, newest first and without payloads.
-
-    The cursor is the id at which to go on, so letters that come or go meanwhile shift no page.
-    """
     before = b"%d-%d" % tuple(numbers_in(cursor, 2)) if cursor else None
     letters: list[DeadLetter] = []
     steps = 0
@@ -51,7 +69,8 @@ async def letters_page(
             if before and steps >= MOST_STEPS:
                 return Page(letters, before.decode())
             entries, following = await logs.back_from(broker, broker.keys.dead, before, after)
-            letters += (each for each in map(read_dead_letter, entries) if _matches(each, agent, reason))
+            found = (read_dead_letter(entry, broker.keys.shard) for entry in entries)
+            letters += (each for each in found if _matches(each, agent, reason))
             if len(letters) > most:
                 return Page(letters[:most], letters[most - 1].id)
             before, more, steps = entries[-1][0] if entries else before, bool(following), steps + 1
@@ -81,16 +100,29 @@ async def matching(
     """
     if after is not None and not is_id(after):
         raise InvalidValue(f"{after!r} is not the id of a dead letter. `guild dead` lists them.")
-    broker, stream = connection.broker, connection.keys.dead
+    readers = [_matching_in(shard, agent, reason, payloads, after) for shard in connection.shards]
+    fronts = [(letter, reader) for reader in readers if (letter := await anext(reader, None))]
+    while fronts:
+        letter, reader = fronts.pop(min(range(len(fronts)), key=lambda index: _order(fronts[index][0])))
+        yield letter
+        if following := await anext(reader, None):
+            fronts.append((following, reader))
+
+
+async def _matching_in(
+    shard: Connection, agent: str | None, reason: str | None, payloads: bool, after: str | None
+) -> AsyncIterator[DeadLetter]:
+    broker, stream, seen = shard.broker, shard.keys.dead, letter_order(after or "0-0")
     last, _ = await logs.sample(broker, stream, 1, newest_first=True)
     if not last:
         return
-    start = after.encode() if after else None
+    start = b"%d-%d" % (seen[0] - 1, 2**63) if seen[0] else None
     async for page in logs.pages(broker, stream, whole=False, after=start, until=last[0][0]):
-        letters = [letter for letter in map(read_dead_letter, page) if _matches(letter, agent, reason)]
+        found = (read_dead_letter(entry, shard.keys.shard) for entry in page)
+        letters = [letter for letter in found if _order(letter) > seen and _matches(letter, agent, reason)]
         if payloads:
-            found = find_each(connection, [letter.id for letter in letters], whole=True)
-            letters = [read_dead_letter(entry) async for entries in found for entry in entries]
+            whole = find_each(shard, [letter.id for letter in letters], whole=True)
+            letters = [letter async for some in whole for letter in some]
         for letter in letters:
             yield letter
 
@@ -111,7 +143,7 @@ async def apply_to_each(
 
     # An action may hold its whole letter, so only those that fit into one page run together.
     async for page in find_each(connection, distinct, whole=False):
-        await asyncio.gather(*(apply(entry_id.decode()) for entry_id, _ in page))
+        await asyncio.gather(*(apply(letter.id) for letter in page))
     tried = {*result.done, *result.errors}
     result.errors |= {each: str(gone(each)) for each in distinct if each not in tried}
     return result

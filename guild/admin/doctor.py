@@ -1,14 +1,14 @@
 """Examines a guild's server, and says how to mend what would break Guild's promises."""
 
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from guild.client.locator import GuildSource, Locator, read_source
-from guild.core.errors import BrokerError
+from guild.core.errors import BrokerError, DefinitionError
 from guild.core.settings import MIB, Settings
-from guild.outbound.catalog import Catalog
+from guild.outbound.catalog import Catalog, find_shards
 from guild.streams.broker import Broker
 from guild.streams.connect.connector import Connector
 from guild.streams.health import check_version, server_config, server_info, wait_refusal
@@ -32,7 +32,8 @@ class Finding:
 async def examine(source: GuildSource, url: str | None = None) -> list[Finding]:
     """Check a guild's server. It connects by itself, so it works where opening a `Guild` fails."""
     guild = read_source(source, hosting=False)
-    keys, settings = (Keys(guild), None) if isinstance(guild, str) else (Keys(guild.id), guild.settings)
+    spec = None if isinstance(guild, str) else guild
+    keys, settings = Keys(spec.id if spec else str(guild)), spec.settings if spec else None
     findings = []
     async with AsyncExitStack() as exits:
         exits.push_async_callback((locator := Locator(guild, url)).leave)
@@ -41,9 +42,21 @@ async def examine(source: GuildSource, url: str | None = None) -> list[Finding]:
             exits.callback(connector.close)
             broker = Broker(connector, keys, timeout=_TIMEOUT, patience=_TIMEOUT)
             exits.push_async_callback(broker.close)
-            async for finding in _findings(broker, settings):
-                findings.append(finding)
-        except BrokerError as error:
+            await check_version(broker)
+            count = spec.shards if spec else None
+            with suppress(BrokerError):  # Whatever hides the stored number is found below.
+                count = len(await find_shards(broker, count))
+            exits.push_async_callback((shards := await find_shards(broker, count or 1)).close)
+            for shard in shards:
+                async for finding in _findings(shard, settings):
+                    # Of the other shards, only what is wrong and new is said.
+                    if not shard.keys.shard:
+                        findings.append(finding)
+                    elif finding.level != "ok" and finding not in findings:
+                        findings.append(
+                            replace(finding, detail=f"Shard {shard.keys.shard}: {finding.detail}")
+                        )
+        except (BrokerError, DefinitionError) as error:
             findings.append(Finding("guild" if findings else "server", "failed", str(error)))
     return findings
 

@@ -1,24 +1,27 @@
 """`Admin`: the questions that an operator asks of a guild."""
 
 from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
 from functools import partial
 
 from guild.admin import traffic
 from guild.admin.dead_letters import BulkResult, DeadCount, apply_to_each, letters_page, matching, read_counts
 from guild.admin.instances import Instance, instances_page, read_instance
 from guild.admin.journals import Call, read_calls
-from guild.admin.paging import Page
+from guild.admin.paging import Page, shard_by_shard
+from guild.admin.shards import read_sharded_status
 from guild.admin.status import Status, read_status
 from guild.admin.trace import Trace, read_trace
 from guild.admin.traffic import Filter, Handled, Missed
 from guild.admin.unfinished import Unfinished, handlers_page, with_compensations
 from guild.client import dead_letters
 from guild.client.connection import Connection
-from guild.client.dead_letters import DeadLetter, read_dead_letter
+from guild.client.dead_letters import DeadLetter
 from guild.core.errors import NotFound
 from guild.core.ids import as_agent_id, check_name, check_text
 from guild.spec.drawing import Drawing, draw_guild
 from guild.spec.models import Route
+from guild.streams.broker import Broker
 
 
 class Admin:
@@ -46,6 +49,10 @@ class Admin:
 
         A message that nothing holds up is stuck once it is `slow_after` seconds old.
         """
+        if len(self._connection.shards) > 1:
+            return await read_sharded_status(
+                self._connection, self._guild_id, most=most, slow_after=slow_after
+            )
         return await read_status(await self._refreshed(), self._guild_id, most=most, slow_after=slow_after)
 
     async def drawing(self) -> Drawing:
@@ -55,7 +62,7 @@ class Admin:
 
     async def recent(self, most: int, wanted: Filter | None = None) -> list[Handled]:
         """The last attempts that match, oldest first."""
-        return await traffic.recent(await self._refreshed(), most, wanted or Filter())
+        return await traffic.recent_everywhere(await self._refreshed(), most, wanted or Filter())
 
     async def follow(self, wanted: Filter | None = None, *, last: int = 0) -> AsyncIterator[Handled | Missed]:
         """The `last` attempts that match, and then each new one."""
@@ -81,26 +88,36 @@ class Admin:
         """The agent's instances that have state, and whose key starts with `prefix`."""
         connection = await self._refreshed()
         stored = await connection.stored_agent(agent)
-        return await instances_page(
-            connection.broker, stored, prefix and check_text(prefix, "prefix"), cursor, most
+        prefix = prefix and check_text(prefix, "prefix")
+        return await shard_by_shard(
+            connection, cursor, most, lambda broker, *page: instances_page(broker, stored, prefix, *page)
         )
 
     async def instance(self, instance_id: str) -> Instance:
         connection, target = await self._refreshed(), as_agent_id(instance_id)
-        return await read_instance(connection.broker, await connection.stored_agent(target.type), target.key)
+        return await read_instance(
+            connection.at(target.key).broker, await connection.stored_agent(target.type), target.key
+        )
 
     async def handlers(
         self, *, agent: str | None = None, state: str | None = None, cursor: str | None = None, most: int = 50
     ) -> Page[Unfinished]:
         """The handlers that wait or are parked, or with `state` only one of those kinds."""
-        broker = (await self._refreshed()).broker
-        page = await handlers_page(broker, agent, state, cursor, most)
-        return Page(await with_compensations(broker, page.items), page.next)
+
+        async def read(broker: Broker, cursor: str | None, most: int) -> Page[Unfinished]:
+            page = await handlers_page(broker, agent, state, cursor, most)
+            return Page(await with_compensations(broker, page.items), page.next)
+
+        return await shard_by_shard(await self._refreshed(), cursor, most, read)
 
     async def journal(self, journal_id: str, *, cursor: str | None = None) -> Page[Call]:
         """Raises `NotFound` once its handler has ended."""
         check_name(journal_id, "journal id")
-        return await read_calls((await self._refreshed()).broker, journal_id, cursor)
+        *others, last = (await self._refreshed()).shards
+        for shard in others:
+            with suppress(NotFound):
+                return await read_calls(shard.broker, journal_id, cursor)
+        return await read_calls(last.broker, journal_id, cursor)
 
     async def dead_letters(
         self,
@@ -123,13 +140,13 @@ class Admin:
         most: int = 50,
     ) -> Page[DeadLetter]:
         """They come without payloads."""
-        return await letters_page((await self._refreshed()).broker, agent, reason, cursor, most)
+        return await letters_page(await self._refreshed(), agent, reason, cursor, most)
 
     async def dead_counts(self) -> list[DeadCount]:
-        return await read_counts((await self._refreshed()).broker)
+        return await read_counts(await self._refreshed())
 
     async def dead_letter(self, letter_id: str) -> DeadLetter:
-        return read_dead_letter(await dead_letters.find(await self._refreshed(), letter_id))
+        return await dead_letters.find(await self._refreshed(), letter_id)
 
     async def retry_dead(self, ids: Iterable[str], *, resume: bool = False) -> BulkResult:
         return await apply_to_each(await self._refreshed(), partial(dead_letters.retry, resume=resume), ids)

@@ -4,7 +4,7 @@ import asyncio
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import get_args
 
@@ -47,6 +47,7 @@ class WorkerStatus:
 class AgentStatus:
     id: str
     workers: int
+    """Those that host it. In a guild of several shards, the fewest that any shard has."""
     backlog: int
     """Unfinished messages: queued, running, retrying, waiting and parked."""
     waiting: int
@@ -64,6 +65,23 @@ class AgentStatus:
     dead_letters: int
     """Those that are kept now."""
     outcomes: dict[str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class OutboxStatus:
+    target: int
+    bytes: int
+    oldest_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class ShardStatus:
+    number: int
+    reachable: bool
+    workers: int
+    backlog: int
+    outboxes: list[OutboxStatus]
+    """Those that hold anything."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +109,8 @@ class Status:
     schedules: list[ScheduleStatus]
     sampled: bool
     """There were too many to read, so an agent's counts of messages by state may be too low."""
+    shards: list[ShardStatus] = field(default_factory=list)
+    """Empty for a guild that has only one."""
 
 
 async def read_status(connection: Connection, guild_id: str, *, most: int, slow_after: float) -> Status:
@@ -173,8 +193,8 @@ async def read_status(connection: Connection, guild_id: str, *, most: int, slow_
 
 async def _counts(connection: Connection) -> defaultdict[str, dict[str, int]]:
     counts: defaultdict[str, dict[str, int]] = defaultdict(dict)
-    for field, count in sorted((await handled_log.outcome_counts(connection.broker)).items()):
-        agent, _, outcome = field.decode().partition(":")
+    for name, count in sorted((await handled_log.outcome_counts(connection.broker)).items()):
+        agent, _, outcome = name.decode().partition(":")
         counts[agent][outcome] = int(count)
     return counts
 

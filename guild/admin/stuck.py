@@ -8,7 +8,7 @@ from typing import Literal, Self
 from guild.admin.unfinished import Unfinished
 from guild.core.directory import AgentInfo, WorkerInfo
 
-Kind = Literal["unhosted", "outdated", "parked", "retrying", "slow", "waiting"]
+Kind = Literal["shard", "unhosted", "outdated", "parked", "retrying", "slow", "waiting"]
 """From the most pressing to the least."""
 
 
@@ -16,7 +16,7 @@ Kind = Literal["unhosted", "outdated", "parked", "retrying", "slow", "waiting"]
 class Stuck:
     kind: Kind
     agent: str
-    """An agent if it is `unhosted`, else an instance."""
+    """A shard, an agent if it is `unhosted`, or else an instance."""
     why: str
     since: datetime | None = None
     until: datetime | None = None

@@ -8,7 +8,7 @@ from datetime import datetime
 
 import orjson
 
-from guild.admin.traffic import Filter, Handled, recent
+from guild.admin.traffic import Filter, Handled, in_time_order, recent
 from guild.admin.unfinished import (
     MOST_RECORDS,
     Inbox,
@@ -21,11 +21,13 @@ from guild.client.connection import Connection
 from guild.client.dead_letters import read_dead_letter
 from guild.core.ids import partition_of
 from guild.outbound.clock import moment
-from guild.streams.broker import Broker
-from guild.streams.commands import handled_log, surveys, timers
+from guild.outbound.forwarding import deliveries_in
+from guild.streams.broker import Broker, entry_order
+from guild.streams.commands import handled_log, logs, outboxes, surveys, timers
 
 _MOST_ROWS = 5000
 _MOST_DELAYED = 200
+_MOST_OUTBOX_ENTRIES = 5000
 _MOST_PAGES = 100
 """How many pages of all the inboxes together are searched, and how many of the dead letters."""
 _COMMIT_MARGIN_MS = 60_000
@@ -67,17 +69,28 @@ class Trace:
 
 
 async def read_trace(connection: Connection, conversation_id: str) -> Trace:
-    broker, wanted = connection.broker, Filter(conversation_id=conversation_id)
+    broker, shards, wanted = connection.broker, connection.shards, Filter(conversation_id=conversation_id)
     now_ms, skew_ms = await timers.guild_time(broker)
-    end = await handled_log.last_number(broker)
-    rows = await recent(connection, _MOST_ROWS + 1, wanted, end)
-    delayed = await _delayed(connection, conversation_id)
-    unfinished, searched_all = await _in_inboxes(connection, conversation_id, rows, skew_ms)
+    ends = [await handled_log.last_number(shard.broker) for shard in shards]
+    # Outboxes are searched first, since their messages move on to the inboxes.
+    unfinished = [
+        message for shard in shards for message in await _in_outboxes(shard, conversation_id, skew_ms)
+    ]
+    earlier, later, searched_all = [], [], True
+    for shard, end in zip(shards, ends, strict=True):
+        await shard.catalog.refresh()
+        earlier.append(await recent(shard, _MOST_ROWS + 1, wanted, end))
+        unfinished += await _delayed(shard, conversation_id)
+        queued, whole = await _in_inboxes(shard, conversation_id, earlier[-1], skew_ms)
+        unfinished += await _explained(shard, queued)
+        searched_all &= whole
     # A message that was handled during the search may have sent to an inbox that had been searched.
-    meanwhile = await recent(connection, _MOST_ROWS, wanted, after=end)
-    rows += meanwhile
-    spans = _spans(rows[-_MOST_ROWS:], delayed + await _explained(connection, unfinished))
-    await _find_dead_letters(broker, conversation_id, spans, skew_ms)
+    for shard, end in zip(shards, ends, strict=True):
+        later.append(await recent(shard, _MOST_ROWS, wanted, after=end))
+    rows = in_time_order(earlier) + in_time_order(later)
+    spans = _spans(rows[-_MOST_ROWS:], unfinished)
+    for shard in shards:
+        await _find_dead_letters(shard.broker, conversation_id, spans, skew_ms)
     return Trace(
         conversation_id=conversation_id,
         at=moment(now_ms),
@@ -85,7 +98,7 @@ async def read_trace(connection: Connection, conversation_id: str) -> Trace:
         spans=list(in_tree_order(spans.values())),
         truncated=len(rows) > _MOST_ROWS,
         searched_all=searched_all,
-        finished=searched_all and not (unfinished or delayed or meanwhile),
+        finished=searched_all and not (unfinished or any(later)),
     )
 
 
@@ -182,9 +195,24 @@ async def _find_dead_letters(
         entries, _ = await surveys.search(
             broker, broker.keys.dead, conversation_id, pages=_MOST_PAGES, start=start, end=end
         )
-        for letter in map(read_dead_letter, entries):
+        for letter in (read_dead_letter(entry, broker.keys.shard) for entry in entries):
             if span := spans.get((letter.message_id, str(letter.agent))):
                 span.dead_letter_id = letter.id
+
+
+async def _in_outboxes(connection: Connection, conversation_id: str, skew_ms: int) -> list[Unfinished]:
+    broker, messages = connection.broker, list[Unfinished]()
+    for target in (await outboxes.sizes(broker)).by_target if len(connection.shards) > 1 else ():
+        async for page in logs.pages(
+            broker, broker.keys.outbox(target), whole=True, most=_MOST_OUTBOX_ENTRIES
+        ):
+            for entry_id, (_, calls) in page:
+                since = moment(entry_order(entry_id)[0] + skew_ms)
+                messages += (
+                    replace(Unfinished.of(to, head, since), why=f"It is in the outbox for shard {target}.")
+                    for to, head in deliveries_in(calls, conversation_id)
+                )
+    return messages
 
 
 async def _delayed(connection: Connection, conversation_id: str) -> list[Unfinished]:

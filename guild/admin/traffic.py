@@ -4,8 +4,9 @@ An entry's id is the number of its last row, so a range of ids bounds the rows t
 """
 
 import asyncio
+import heapq
 from collections import Counter
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -32,7 +33,7 @@ class Handled:
     """One attempt at one message. The log holds no payloads."""
 
     number: int
-    """Its place among all that the guild has handled, from 1."""
+    """Its place among all that its shard has handled, from 1."""
     agent: str
     """The instance, as `type/key`."""
     type: str
@@ -95,25 +96,45 @@ async def recent(
     return rows[:most][::-1]
 
 
+async def recent_everywhere(
+    connection: Connection, most: int, wanted: Filter, ends: Sequence[int] | None = None
+) -> list[Handled]:
+    """The last `most` rows of all shards that match, up to each one's number in `ends`."""
+    shards = connection.shards
+    each = [await recent(shard, most, wanted, ends[n] if ends else None) for n, shard in enumerate(shards)]
+    return in_time_order(each)[-most:]
+
+
+def in_time_order(of_shards: Iterable[list[Handled]]) -> list[Handled]:
+    return list(heapq.merge(*of_shards, key=lambda row: row.at + timedelta(milliseconds=row.ms)))
+
+
 async def follow(connection: Connection, wanted: Filter, *, last: int = 0) -> AsyncIterator[Handled | Missed]:
     """The `last` rows that match, and then each new one, for ever."""
-    cursor = await handled_log.last_number(connection.broker)
-    for row in await recent(connection, last, wanted, cursor):
+    cursors = [await handled_log.last_number(shard.broker) for shard in connection.shards]
+    for row in await recent_everywhere(connection, last, wanted, cursors):
         yield row
     while True:
-        end = await handled_log.last_number(connection.broker)
-        cursor = min(cursor, end)  # The count goes back when Redis has lost data.
-        if cursor == end:
-            await asyncio.sleep(_POLL_SECONDS)
-            continue
-        page = await handled_log.oldest_first(connection.broker, cursor + 1, cursor + _PAGE_ROWS)
-        page = page or await handled_log.first_from(connection.broker, cursor + 1)
-        rows = [row for entry in page for row in _rows(entry) if row.number > cursor]
-        if missed := (rows[0].number - 1 if rows else end) - cursor:
+        news = await asyncio.gather(*map(_after, connection.shards, cursors))
+        cursors = [cursor for cursor, _, _ in news]
+        if missed := sum(missed for _, missed, _ in news):
             yield Missed(missed)
-        cursor = rows[-1].number if rows else end
+        rows = in_time_order(rows for _, _, rows in news)
         for row in filter(wanted.takes, rows):
             yield row
+        if not rows:
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+async def _after(connection: Connection, cursor: int) -> tuple[int, int, list[Handled]]:
+    """The next cursor, how many rows have left the log unread, and a page of the rows after this one."""
+    end = await handled_log.last_number(connection.broker)
+    if end <= cursor:  # The count goes back when Redis has lost data.
+        return end, 0, []
+    page = await handled_log.oldest_first(connection.broker, cursor + 1, cursor + _PAGE_ROWS)
+    page = page or await handled_log.first_from(connection.broker, cursor + 1)
+    rows = [row for entry in page for row in _rows(entry) if row.number > cursor]
+    return (rows[-1].number, rows[0].number - 1 - cursor, rows) if rows else (end, end - cursor, [])
 
 
 async def rates(connection: Connection, now: datetime) -> dict[str, float]:

@@ -5,9 +5,10 @@ import builtins
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, suppress
 from datetime import datetime
+from functools import partial
 from typing import Any, Self, TypeVar, overload
 
-from guild.client import dead_letters, instances, membership, topics
+from guild.client import dead_letters, idleness, instances, membership, topics
 from guild.client.connection import Connection
 from guild.client.dead_letters import DeadLetter
 from guild.client.locator import GuildSource, Locator, read_source
@@ -22,10 +23,20 @@ from guild.core.directory import Directory
 from guild.core.durations import Duration, milliseconds, seconds, send_time
 from guild.core.errors import (
     BrokerError,
+    InvalidValue,
     UnknownAgent,
     did_you_mean,
 )
-from guild.core.ids import AgentId, TopicId, as_agent_id, as_topic_id, check_length, check_name, shortest_form
+from guild.core.ids import (
+    DEFAULT_KEY,
+    AgentId,
+    TopicId,
+    as_agent_id,
+    as_topic_id,
+    check_length,
+    check_name,
+    shortest_form,
+)
 from guild.core.messages import Expected, encode
 from guild.core.outcomes import Gathered, Receipt
 from guild.core.protocols import Protocol
@@ -34,7 +45,7 @@ from guild.core.settings import Settings
 from guild.handling.observer import Observer
 from guild.outbound import gathering
 from guild.outbound.batch import Batch
-from guild.outbound.catalog import Catalog
+from guild.outbound.catalog import Catalog, find_shards
 from guild.outbound.declarations import Hosting, declaration, describe, registered, with_instance
 from guild.spec.gateway import GatewaySpec
 from guild.spec.models import GuildSpec
@@ -43,6 +54,7 @@ from guild.streams.broker import Broker
 from guild.streams.connect.connector import Connector
 from guild.streams.health import check_server
 from guild.streams.keys import Keys
+from guild.streams.shards import Shards
 from guild.telemetry.configuration import choose_observer
 from guild.worker.resources import Resources
 from guild.worker.worker import Worker
@@ -61,11 +73,13 @@ class Guild:
         url: str | None,
         hosted: Iterable[str] | None,
         resources: Mapping[str, object] | None = None,
+        served: Iterable[int] | None = None,
     ) -> None:
         self._spec = guild if isinstance(guild, GuildSpec) else None
         self._id = guild if isinstance(guild, str) else guild.id
         self._locator = Locator(guild, url)
         self._hosted = None if hosted is None else list(hosted)
+        self._served = None if served is None else list(served)
         self._observer: Observer | None = choose_observer(self._id)
         self._resources = Resources(resources)
         self._worker: Worker | None = None
@@ -82,10 +96,12 @@ class Guild:
         *,
         agents: Iterable[str] | None = None,
         resources: Mapping[str, object] | None = None,
+        shards: Iterable[int] | None = None,
     ) -> Self:
         """Host the guild's agents in this process, or only those in `agents`.
 
-        The objects in `resources` take the place of the file's resources of those names.
+        The objects in `resources` take the place of the file's resources of those names. With `shards`, it
+        serves only the shards of those numbers, which count from 0.
         """
         guild = read_source(spec_or_path, hosting=True)
         assert isinstance(guild, GuildSpec)
@@ -94,7 +110,13 @@ class Guild:
         for agent in hosted:
             if agent not in known:
                 raise UnknownAgent(f"The guild has no agent {agent!r}.{did_you_mean(agent, known)}")
-        return cls(guild, url, hosted, resources)
+        served = None if shards is None else list(shards)
+        if served is not None and not (served and set(served) <= set(range(guild.shards))):
+            raise InvalidValue(
+                f"The guild has `shards: {guild.shards}`, so name shards from 0 to {guild.shards - 1}, "
+                f"and not {served}."
+            )
+        return cls(guild, url, hosted, resources, served)
 
     @classmethod
     def connect(cls, spec_path_or_id: GuildSource, url: str | None = None) -> Self:
@@ -132,17 +154,20 @@ class Guild:
             broker = Broker(connector, keys, timeout=_CONNECT_TIMEOUT, patience=_CONNECT_TIMEOUT)
             exits.push_async_callback(broker.close)
             await check_server(broker)
-            catalog = Catalog(broker, spec.settings if spec else None)
+            shards = await find_shards(broker, spec.shards if spec else None)
+            exits.push_async_callback(shards.close)
+            catalog = Catalog(broker, spec.settings if spec else None, shards)
             await catalog.refresh()
-            broker.set_timeouts(
-                timeout=catalog.settings.redis_timeout, patience=catalog.settings.send_timeout
-            )
-            self._open = Connection(broker, catalog, self._declare_missing, self._observer)
+            for shard in shards:
+                shard.set_timeouts(
+                    timeout=catalog.settings.redis_timeout, patience=catalog.settings.send_timeout
+                )
+            self._open = Connection.to(shards, catalog, self._declare_missing, self._observer)
             exits.push_async_callback(self._close)
             if spec:
                 await self._declare_missing()
             if spec and self._hosted is not None:
-                self._worker = Worker(spec, hostings, broker, self._observer)
+                self._worker = Worker(spec, hostings, shards, self._observer, self._served)
                 await self._worker.start()
             self._exits = exits.pop_all()
         return self
@@ -199,19 +224,21 @@ class Guild:
         """
         target, delay_ms = self._target(to), 0 if delay is None else milliseconds(delay)
         at_ms = None if at is None else send_time(at, delay)
-        identity, _, deliver = self._connection.address(target, message, idempotency_key, delay_ms, at_ms)
+        connection = self._connection.at(target.key)
+        identity, _, deliver = connection.address(target, message, idempotency_key, delay_ms, at_ms)
         identity.strict = self._strict_keys
-        await self._connection.writer.submit(deliver, identity)
+        await connection.writer.submit(deliver, identity)
         return Receipt(identity.message_id, identity.message_id)
 
     async def publish(
         self, topic: TopicId | str, message: object, *, idempotency_key: str | None = None
     ) -> Receipt:
         topic_id = as_topic_id(topic)
-        identity, head, body = self._connection.compose(f"topic {topic_id}", message, idempotency_key)
+        connection = self._connection.at(topic_id.type)  # so that its events keep their order
+        identity, head, body = connection.compose(f"topic {topic_id}", message, idempotency_key)
         identity.strict = self._strict_keys
         head["topic"] = check_length(str(topic_id), self.settings.max_key_length)
-        await self._connection.writer.submit(
+        await connection.writer.submit(
             lambda batch: batch.publish(topic_id.type, topic_id.source, head, body, None), identity
         )
         return Receipt(identity.message_id, identity.message_id)
@@ -221,7 +248,8 @@ class Guild:
     ) -> Receipt:
         """Send to every agent that speaks the protocol. The receipt lists them."""
         gathering.refuse_dialogue(protocol)
-        identity, head, body = self._connection.compose(
+        connection = self._connection.at(DEFAULT_KEY)
+        identity, head, body = connection.compose(
             f"protocol {getattr(protocol, 'digest', protocol)}", message, idempotency_key
         )
         recipients: list[AgentId] = []
@@ -231,7 +259,7 @@ class Guild:
             for recipient in recipients:
                 batch.deliver(recipient.type, recipient.key, head, body)
 
-        await self._connection.writer.submit(deliver, identity)
+        await connection.writer.submit(deliver, identity)
         return Receipt(identity.message_id, identity.message_id, tuple(recipients))
 
     def _target(self, to: AgentId | str) -> AgentId:
@@ -338,7 +366,8 @@ class Guild:
         *,
         stream: bool = False,
     ) -> OpenRequest:
-        connection, target, limit = self._connection, self._target(to), seconds(timeout)
+        target, limit = self._target(to), seconds(timeout)
+        connection = self._connection.at(target.key)
         identity, head, deliver = connection.address(target, message, idempotency_key)
         identity.strict = self._strict_keys
         head["ttl"] = int(limit * 1000)
@@ -400,11 +429,11 @@ class Guild:
 
     async def wait_idle(self, timeout: Duration = 60) -> None:
         """Wait until no message is queued or running. Timers and waiting handlers do not count."""
-        await self._connection.wait_idle(seconds(timeout))
+        await idleness.wait_idle(self._connection, seconds(timeout))
 
     async def directory(self) -> Directory:
         """The guild's agents and live workers."""
-        return await self._connection.catalog.with_workers()
+        return await self._connection.directory()
 
     def user(self, user_id: str) -> User:
         return User(self._connection, user_id)
@@ -414,7 +443,9 @@ class Guild:
     async def cancel(self, conversation_id: str) -> None:
         """Stop a conversation's running, waiting and queued work. Once this returns, none of it commits."""
         check_name(conversation_id, "conversation id")
-        await self._connection.writer.submit(lambda batch: batch.cancel_conversation(conversation_id))
+        await self._connection.write_everywhere(
+            partial(Batch.cancel_conversation, conversation_id=conversation_id)
+        )
 
     async def set_state(
         self, agent_id: AgentId | str, state: object, *, timeout: Duration = ASK_TIMEOUT
@@ -486,6 +517,7 @@ class Guild:
             description=about.description,
             revision=about.revision,
             limits=dict(about.limits),
+            shards=about.shards,
             settings=self.settings,
             gateway=GatewaySpec.model_validate(about.gateway, extra="ignore"),
         )
@@ -494,6 +526,7 @@ class Guild:
         connection = self._connection
         await self._resources.supply(hosting, self._own_spec())
         if self._worker is None:
-            self._worker = Worker(self._own_spec(), [], connection.broker, self._observer)
+            shards = Shards(shard.broker for shard in connection.shards)
+            self._worker = Worker(self._own_spec(), [], shards, self._observer)
             await self._worker.start()
         await self._worker.host(hosting, connection.catalog)

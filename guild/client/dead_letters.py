@@ -21,7 +21,8 @@ from guild.outbound.clock import moment
 from guild.streams.broker import Entry, as_dict, entry_order
 from guild.streams.commands import logs
 
-_ID = r"(0|[1-9][0-9]{0,17})-(0|[1-9][0-9]{0,17})"
+_ID = r"(0|[1-9][0-9]{0,17})-(0|[1-9][0-9]{0,17})(\.[1-9][0-9]{0,2})?"
+"""The id of its entry. Its shard's number follows, unless that is 0."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +43,7 @@ class DeadLetter:
     user_id: str | None = None
 
 
-def read_dead_letter(entry: Entry) -> DeadLetter:
+def read_dead_letter(entry: Entry, shard: int = 0) -> DeadLetter:
     entry_id, fields = entry[0], as_dict(entry[1])
     text = {name.decode(): value.decode(errors="backslashreplace") for name, value in fields.items()}
     try:
@@ -54,7 +55,7 @@ def read_dead_letter(entry: Entry) -> DeadLetter:
     except InvalidMessage:
         payload = text["body"]
     return DeadLetter(
-        id=entry_id.decode(),
+        id=f"{entry_id.decode()}.{shard}" if shard else entry_id.decode(),
         agent=AgentId(text["agent"], text["key"] or DEFAULT_KEY),
         type=str(head.get("type", "")),
         payload=payload,
@@ -70,8 +71,26 @@ def read_dead_letter(entry: Entry) -> DeadLetter:
 
 async def oldest(connection: Connection, limit: int | None) -> list[DeadLetter]:
     most = None if limit is None or limit < 0 else limit
-    pages = logs.pages(connection.broker, connection.keys.dead, whole=True, most=most)
-    return [read_dead_letter(entry) async for page in pages for entry in page]
+    letters = [
+        read_dead_letter(entry, shard.keys.shard)
+        for shard in connection.shards
+        async for page in logs.pages(shard.broker, shard.keys.dead, whole=True, most=most)
+        for entry in page
+    ]
+    return sorted(letters, key=lambda letter: letter_order(letter.id))[:most]
+
+
+def letter_order(letter_id: str) -> tuple[int, int, int]:
+    """The time, the sequence number and the shard in a dead letter's id."""
+    entry_id, _, shard = letter_id.partition(".")
+    return *entry_order(entry_id.encode()), int(shard or 0)
+
+
+def _locate(connection: Connection, letter_id: str) -> tuple[Connection, str]:
+    """A dead letter's shard and its entry's id."""
+    if not is_id(letter_id) or (shard := letter_order(letter_id)[2]) >= len(connection.shards):
+        raise gone(letter_id)
+    return connection.shards[shard], letter_id.partition(".")[0]
 
 
 async def retry(connection: Connection, letter_id: str, *, resume: bool = False) -> None:
@@ -80,7 +99,8 @@ async def retry(connection: Connection, letter_id: str, *, resume: bool = False)
     With `resume`, it gets its journal back. Without, the ids of its sends are new too. A letter of a
     cancelled conversation is left as it is, since a worker would only drop it.
     """
-    fields = as_dict((await find(connection, letter_id))[1])
+    connection, entry_id = _locate(connection, letter_id)
+    fields = as_dict((await _find(connection, letter_id))[1])
     key, old, body = read_entry(
         [part for name in (b"key", b"head", b"body") for part in (name, fields[name])]
     )
@@ -97,14 +117,14 @@ async def retry(connection: Connection, letter_id: str, *, resume: bool = False)
         head["undone"] = old.get("undone", 0) + 1
 
     def requeue(batch: Batch) -> int:
-        with batch.if_not_cancelled(head["conv"]), batch.if_taken(batch.keys.dead, letter_id) as guard:
+        with batch.if_not_cancelled(head["conv"]), batch.if_taken(batch.keys.dead, entry_id) as guard:
             if journal:
                 write_journal(head["journal"], journal, batch)
             batch.deliver(fields[b"agent"].decode(), key, head, body)
         return guard
 
     if not await connection.writer.submit(requeue):
-        await find(connection, letter_id, whole=False)
+        await _find(connection, letter_id, whole=False)
         raise Cancelled(
             f"The dead letter {letter_id} was not retried, because its conversation was cancelled. "
             "It is still kept. Send its message anew, or discard it."
@@ -135,27 +155,36 @@ async def _journal_to_resume(connection: Connection, letter_id: str, fields: dic
 
 async def discard(connection: Connection, letter_id: str) -> None:
     """Of several callers that retry or discard one letter, all but the first get `NotFound`."""
+    connection, entry_id = _locate(connection, letter_id)
 
     def take(batch: Batch) -> int:
-        with batch.if_taken(batch.keys.dead, letter_id) as guard:
+        with batch.if_taken(batch.keys.dead, entry_id) as guard:
             return guard
 
-    if not (is_id(letter_id) and await connection.writer.submit(take)):
+    if not await connection.writer.submit(take):
         raise gone(letter_id)
 
 
-async def find(connection: Connection, letter_id: str, *, whole: bool = True) -> Entry:
-    found = [entry async for page in find_each(connection, [letter_id], whole=whole) for entry in page]
-    if not found:
-        raise gone(letter_id)
-    return found[0]
+async def find(connection: Connection, letter_id: str) -> DeadLetter:
+    return read_dead_letter(await _find(connection, letter_id), letter_order(letter_id)[2])
 
 
-def find_each(connection: Connection, ids: Iterable[str], *, whole: bool) -> AsyncIterator[list[Entry]]:
+async def _find(connection: Connection, letter_id: str, *, whole: bool = True) -> Entry:
+    shard, entry_id = _locate(connection, letter_id)
+    async for (entry,) in logs.find(shard.broker, shard.keys.dead, [entry_id], whole=whole):
+        return entry
+    raise gone(letter_id)
+
+
+async def find_each(
+    connection: Connection, ids: Iterable[str], *, whole: bool
+) -> AsyncIterator[list[DeadLetter]]:
     """The dead letters with these ids, a page at a time. An id that names none is passed over."""
-    return logs.find(
-        connection.broker, connection.keys.dead, [each for each in ids if is_id(each)], whole=whole
-    )
+    well_formed = [(letter_order(each)[2], each.partition(".")[0]) for each in ids if is_id(each)]
+    for number, shard in enumerate(connection.shards):
+        entry_ids = [entry_id for at, entry_id in well_formed if at == number]
+        async for page in logs.find(shard.broker, shard.keys.dead, entry_ids, whole=whole):
+            yield [read_dead_letter(entry, number) for entry in page]
 
 
 def is_id(text: str) -> bool:

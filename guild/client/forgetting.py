@@ -93,7 +93,9 @@ async def _remove_instances(connection: Connection, user: str, threads: list[str
         await asyncio.gather(*(_forget_instance(connection, agent, directory, key) for agent, key in some))
         for question in await open_questions(connection, user):
             if None in threads or question.get("thread") in threads:
-                await submit(partial(Batch.close_question, question=question, name=FAILURE, body=withdrawn))
+                close = partial(Batch.close_question, question=question, name=FAILURE, body=withdrawn)
+                for home in connection.named(question.get("home")):
+                    await home.writer.submit(close)
     for agent in connection.catalog.about.retired.values():
         await asyncio.gather(*(submit(partial(_drop_state, agent, key)) for key in keys_of(agent)))
 
@@ -111,15 +113,32 @@ async def _threads_with_state(connection: Connection, user: str) -> set[str]:
         split_key(instance.key)
         for agent in directory
         if agent.scope == "thread"
-        async for instance in with_state(connection, agent.id, f"{user}#")
+        async for instance in with_state(connection, agent.id, f"{user}#", [connection])
     ]
     return {thread for owner, thread in found if thread and owner == user}
 
 
 async def forget(connection: Connection, user: str, threads: list[str]) -> None:
+    """`connection` is that of the user's shard."""
     keys, submit = connection.keys, connection.writer.submit
     threads = list({*threads, *await _threads_with_state(connection, user)})
     await _remove_instances(connection, user, [None, *threads], "The user who was asked has been forgotten.")
+    for shard in connection.shards:
+        await _remove_traces(shard, user)
+    await asyncio.gather(*(submit(partial(_drop_thread, user, thread)) for thread in threads))
+
+    def remove_the_rest(batch: Batch) -> None:
+        for key in (keys.events(user), keys.pieces(user), keys.transcript(user)):
+            batch.delete(key)
+        batch.notify(keys.news, keys.name_of(keys.events(user)))
+
+    await submit(remove_the_rest)
+
+
+async def _remove_traces(connection: Connection, user: str) -> None:
+    """Remove what names the user from one shard's timers, logs and kept answers."""
+    keys, submit = connection.keys, connection.writer.submit
+    await connection.flush()
     own = {agent.id for agent in connection.catalog.directory if agent.scope != "shared" or agent.proxy}
 
     def is_own(agent: str, key: str) -> bool:
@@ -153,14 +172,7 @@ async def forget(connection: Connection, user: str, threads: list[str]) -> None:
 
     async for key in users.kept_answer_keys(connection.broker, user):
         await submit(partial(Batch.delete, key=key))
-    await asyncio.gather(*(submit(partial(_drop_thread, user, thread)) for thread in threads))
-
-    def remove_the_rest(batch: Batch) -> None:
-        for key in (keys.events(user), keys.pieces(user), keys.kept_for(user), keys.transcript(user)):
-            batch.delete(key)
-        batch.notify(keys.news, keys.name_of(keys.events(user)))
-
-    await submit(remove_the_rest)
+    await submit(partial(Batch.delete, key=keys.kept_for(user)))
 
 
 async def _forget_instance(connection: Connection, agent: AgentInfo, directory: Directory, key: str) -> None:

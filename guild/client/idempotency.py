@@ -39,14 +39,19 @@ class MessageIdentity:
     """Whether a repeat with other content raises `KeyReused`, and does not only log a warning."""
     may_expire: bool = False
     """Whether a worker drops the message, and frees its key, if it cannot start in time."""
+    home: str = ""
+    """The shard that it is written to, in a guild that has several."""
     _doubted: str = ""
     """The id of an earlier use that may have expired in that way."""
 
     def reply(self) -> Reply:
         """The start of a reply address. With a key, the answer is kept for repeats."""
-        if self.key is None:
-            return {"id": self.message_id}
-        return {"id": self.key_id, "kept": True, "use": self.message_id}
+        reply: Reply = {"id": self.message_id}
+        if self.key is not None:
+            reply = {"id": self.key_id, "kept": True, "use": self.message_id}
+        if self.home:
+            reply["home"] = self.home
+        return reply
 
     def resend_key(self, writer_id: str, batch_number: int) -> str:
         """The key under which the message is safe to send again, if that batch's fate is unknown."""

@@ -1,6 +1,7 @@
 """Lists an agent's instances, and replaces or removes the state of one."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
+from itertools import product
 from typing import Any, Literal
 
 from guild.client.connection import Connection
@@ -13,12 +14,15 @@ from guild.core.messages import RawMessage, is_message_class
 from guild.streams.commands import instances
 
 
-async def with_state(connection: Connection, agent_id: str, prefix: str) -> AsyncIterator[AgentId]:
+async def with_state(
+    connection: Connection, agent_id: str, prefix: str, shards: Sequence[Connection] = ()
+) -> AsyncIterator[AgentId]:
+    """In these shards, or else in all."""
     if prefix != "":
         check_text(prefix, "prefix")
     agent = await connection.stored_agent(agent_id)
-    for partition in range(agent.partitions):
-        async for key in instances.keys_with_state(connection.broker, agent.id, partition, prefix):
+    for shard, partition in product(shards or connection.shards, range(agent.partitions)):
+        async for key in instances.keys_with_state(shard.broker, agent.id, partition, prefix):
             yield AgentId(agent.id, key)
 
 
@@ -45,6 +49,7 @@ async def _in_turn(
     timeout: float,
 ) -> None:
     """Ask the instance's worker to make the change, since it may cache the state."""
+    connection = connection.at(to.key)
     directory = await connection.catalog.with_workers()
     hosts = [worker for worker in directory.workers if to.type in worker.agents]
     if older := [worker.id for worker in hosts if worker.format < FORMAT]:

@@ -57,7 +57,7 @@ class LogReader(Generic[T]):
             [] if self._resumed else [sample(connection.broker, log, 1, newest_first=True) for log in logs]
         )
         for end in self._ends:
-            connection.writer.after(end)
+            connection.write_after(end)
 
     def __aiter__(self) -> Self:
         return self
@@ -66,13 +66,7 @@ class LogReader(Generic[T]):
         while not self._items and not self._closed:
             await self.start()
             await self._grown.wait()
-            self._connection.listener.start()
-            self._grown.clear()
-            try:
-                await self._fetch()
-            except BaseException:
-                self._grown.set()
-                raise
+            await self._read_on()
         if self._closed:
             raise StopAsyncIteration
         return self._items.popleft()
@@ -90,6 +84,15 @@ class LogReader(Generic[T]):
     async def aclose(self) -> None:
         self._closed = True
         self._grown.set()
+
+    async def _read_on(self) -> None:
+        self._connection.listener.start()
+        self._grown.clear()
+        try:
+            await self._fetch()
+        except BaseException:
+            self._grown.set()
+            raise
 
     async def _fetch(self) -> None:
         cursors = dict(zip(self._logs, self._cursors, strict=True))

@@ -58,12 +58,14 @@ async def remove(connection: Connection, agent: str, *, force: bool) -> None:
         edit.agents[agent] = None
         refusal = f"{agent!r} has unfinished messages. Let it finish, or force it: they become dead letters."
         if not force:
-            edit.must_be_empty = {keys.inbox(agent, number): refusal for number in range(info.partitions)}
+            edit.must_be_empty = {keys.name_of(keys.inbox(agent, n)): refusal for n in range(info.partitions)}
 
     await catalog.update(retire)
-    if force and (info := catalog.about.retired.get(agent)):
-        for number in range(info.partitions):
-            await _dead_letter_partition(connection, info, number)
+    # Only in the first shard are the check and the change one step, so a message may have slipped in.
+    if info := catalog.about.retired.get(agent):
+        for shard in connection.shards if force else connection.shards[1:]:
+            for number in range(info.partitions):
+                await _dead_letter_partition(shard, info, number)
 
 
 async def _dead_letter_partition(connection: Connection, agent: AgentInfo, number: int) -> None:

@@ -70,7 +70,7 @@ class PatternReader(LogReader[T]):
         self._resumed = after is not None and not self._from_oldest
         if after is None:
             self._beginning = asyncio.ensure_future(_next_millisecond(connection.broker))
-            connection.writer.after(self._beginning)
+            connection.write_after(self._beginning)
 
     async def start(self) -> str:
         if self._place is None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from guild.client.connection import Connection
 from guild.client.log_reader import LogReader
+from guild.client.merged_reader import MergedReader
 from guild.client.pattern_reader import PatternReader
 from guild.core.codec import codec_for
 from guild.core.directory import check_pattern
@@ -25,6 +26,12 @@ class TopicEvent:
 
 
 def listen(connection: Connection, topic: TopicId | str, after: str | None) -> LogReader[TopicEvent]:
+    if len(connection.shards) > 1:
+        return MergedReader(connection, after, partial(_follow, topic))
+    return _follow(topic, connection, after)
+
+
+def _follow(topic: TopicId | str, connection: Connection, after: str | None) -> LogReader[TopicEvent]:
     name, slash, source = str(topic).partition("/")
     if "*" in name:
         only = check_text(source, "topic source") if slash else None

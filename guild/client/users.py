@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from copy import copy
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import orjson
@@ -55,7 +56,7 @@ class _Chat:
     """What a user's main thread and their other threads have in common."""
 
     def __init__(self, connection: Connection, user_id: str, thread_id: str | None) -> None:
-        self._connection = connection
+        self._connection = connection.at(user_id)
         self._user, self._thread = user_id, thread_id
         self._key = check_length(thread_key(user_id, thread_id), connection.settings.max_key_length)
         self._strict_keys = False
@@ -114,6 +115,7 @@ class _Chat:
     async def cancel(self) -> None:
         """Cancel the open turn and those queued behind it. With no live proxy, that waits for one."""
         await self._tell_proxy(CancelTurns())
+        await self._connection.flush()
 
     async def clear(self) -> None:
         """Empty the history and the transcript. Turns go on. With no live proxy, that waits for one."""
@@ -252,9 +254,13 @@ class User(_Chat):
         question: StoredQuestion = orjson.loads(written)
         _, body = encode(value, connection.settings, answer=True)
         check_answer(codec_for(Any).load(body), question["schema"])
-        rivals = await _rivals(connection, question)
-        if not await connection.writer.submit(lambda batch: batch.answer_question(question, body, rivals)):
-            raise closed
+        for home in connection.named(question.get("home")):
+            rivals = await _rivals(home, question)
+            if await home.writer.submit(
+                partial(Batch.answer_question, question=question, body=body, rivals=rivals)
+            ):
+                return
+        raise closed
 
     async def forget(self) -> None:
         """Cancel this user's turns, and remove all that is kept for them, their instances' state too."""
@@ -288,7 +294,11 @@ async def _rivals(connection: Connection, question: StoredQuestion) -> list[Stor
         return []
     fields = await instances.journal(connection.broker, question["journal"])
     asked = (Entry.from_fields(value).question for field, value in fields.items() if field[:1] == b"e")
-    return [each for each in asked if each and each.get("race") == question["race"] and each != question]
+    return [
+        each
+        for each in asked
+        if each and each.get("race") == question["race"] and each["id"] != question["id"]
+    ]
 
 
 def _as_message(given: UserInput, target: AgentId | str | None) -> UserMessage | UserChatRequest:

@@ -6,16 +6,20 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice, takewhile
 from typing import Any
 
+from guild.client.crossings import Crossings, inbox_full
 from guild.client.idempotency import KeyReused, MessageIdentity, identify
 from guild.core.durations import milliseconds
-from guild.core.errors import BrokerError, GuildError, NotFound, Overloaded, SendUncertain, Unavailable
+from guild.core.errors import BrokerError, GuildError, NotFound, SendUncertain, Unavailable
 from guild.core.ids import check_length, check_text
 from guild.core.settings import MIB
+from guild.core.shards import home_of
 from guild.outbound.batch import Batch, Effect
 from guild.outbound.catalog import Catalog
+from guild.outbound.forwarding import batch_class_for
 from guild.streams.broker import Broker
 from guild.streams.connect.refusals import wrong_type
 from guild.streams.link import NoReply
@@ -31,14 +35,30 @@ class _Write:
     identity: MessageIdentity | None
     future: asyncio.Future[bool]
     guard: int | None = None
+    crosses: bool = False
+    """Whether it leaves anything in an outbox."""
+    applied: bool = False
+
+    @property
+    def pending(self) -> bool:
+        return not (self.applied or self.future.done())
 
 
 class QueuedWriter:
-    def __init__(self, broker: Broker, catalog: Catalog, declare: Callable[[], Awaitable[None]]) -> None:
+    def __init__(
+        self,
+        broker: Broker,
+        catalog: Catalog,
+        declare: Callable[[], Awaitable[None]],
+        crossings: Crossings | None,
+    ) -> None:
         """`declare` puts the guild back if Redis turns out not to have it."""
         self._broker = broker
         self._catalog = catalog
         self._declare = declare
+        self._crossings = crossings
+        self._batch_class = batch_class_for(broker.keys)
+        self._home = home_of(broker.keys.shard, broker.keys.shards)
         # The last batch must be remembered for as long as the link may repeat it, whatever the settings.
         remembered = max(
             catalog.settings.idempotency_ttl,
@@ -55,7 +75,9 @@ class QueuedWriter:
         """Give a new message its id. `key` is its idempotency key."""
         if key is not None:
             check_length(check_text(key, "idempotency key"), max(self._catalog.settings.max_key_length, 80))
-        return identify(destination, f"{self._seed_prefix}{next(self._seed_numbers):x}", key, name, body)
+        identity = identify(destination, f"{self._seed_prefix}{next(self._seed_numbers):x}", key, name, body)
+        identity.home = self._home
+        return identity
 
     def submit(self, effect: Effect, identity: MessageIdentity | None = None) -> asyncio.Future[bool]:
         """Queue a write. One with an `identity` is a new message, which a full inbox or Redis refuses.
@@ -108,8 +130,9 @@ class QueuedWriter:
                 except Exception as error:
                     # If Redis is unreachable, the writes that were queued meanwhile fail too.
                     for write in self._queue if isinstance(error, Unavailable) else writes:
-                        settle(write.future, error)
-                while self._queue and self._queue[0].future.done():
+                        if write.pending:
+                            settle(write.future, error)
+                while self._queue and not self._queue[0].pending:
                     self._queue.popleft()
         finally:
             self._task = None
@@ -117,8 +140,10 @@ class QueuedWriter:
     async def _write(self, writes: list[_Write]) -> None:
         """Settle the batch's writes, or as many from its start as fit in one call."""
         fresh = False
-        while writes := [write for write in writes if not write.future.done()]:
-            batch = self._new_batch()
+        if self._crossings:
+            await self._crossings.clear_the_way(self._broker.keys.shard)
+        while writes := [write for write in writes if write.pending]:
+            batch, version = self._new_batch(), self._catalog.version
             try:
                 for built, write in enumerate(writes, 1):
                     self._build(write, batch)
@@ -126,35 +151,48 @@ class QueuedWriter:
                         del writes[built:]
             except GuildError as error:
                 if isinstance(error, NotFound) and not fresh:
-                    fresh = await self._refresh()
+                    fresh = not await self._refresh(version)
                 else:
                     settle(write.future, error)
                 continue
+            if batch.forwarded and writes[0].identity and await self._refuse_crossing(writes, batch):
+                continue
             status, details = await self._call(writes, batch)
             if status == "ok":
-                _settle_applied(writes, details)
+                _settle_applied(writes, details, self._flush(batch))
             elif status == "full":
                 self._refuse_overflow(writes, agent=details[0], room=int(details[1]))
             elif status == "wrongtype":
                 self._refuse_users_of(details[0], writes, BrokerError(wrong_type(*details)))
             else:
-                fresh = await self._refresh()
+                await self._refresh(version)
 
     def _new_batch(self) -> Batch:
-        return Batch(self._broker.keys, self._catalog.directory, self._catalog.settings, strict=True)
+        return self._batch_class(
+            self._broker.keys, self._catalog.directory, self._catalog.settings, strict=True
+        )
 
     def _build(self, write: _Write, batch: Batch) -> None:
-        identity = write.identity
+        identity, forwarded = write.identity, self._crossings and batch.forwarded.total()
         if identity is None or identity.key is None:
             write.guard = write.effect(batch)
         else:
             write.guard = identity.write_once(batch, write.effect, self._writer.ttl_ms)
+        if self._crossings:
+            write.crosses = batch.forwarded.total() != forwarded
 
-    async def _refresh(self) -> bool:
-        await self._catalog.refresh()
-        if not self._catalog.version:
+    def _flush(self, batch: Batch) -> asyncio.Task[None] | None:
+        crossings = self._crossings
+        return crossings.flush(batch.keys.shard, batch.targets) if crossings and batch.forwarded else None
+
+    async def _refresh(self, before: str) -> bool:
+        """Returns whether the directory has changed."""
+        catalog = self._catalog
+        await catalog.find_newer(before)
+        if not catalog.version:
             await self._declare()
-        return True
+            await catalog.catch_up()
+        return catalog.version != before
 
     async def _call(self, writes: list[_Write], batch: Batch) -> BatchResult:
         writer, catalog, settings = self._writer, self._catalog, self._catalog.settings
@@ -176,6 +214,7 @@ class QueuedWriter:
                     advice = f"The message may have arrived. Repeat the call with idempotency_key={key!r}."
                     settle(write.future, SendUncertain(f"{error} {advice}", key))
             writer.start_afresh()
+            self._flush(batch)
             raise Unavailable(str(error)) from None
 
     def _refuse_users_of(self, key: str, writes: list[_Write], error: BrokerError) -> None:
@@ -189,10 +228,7 @@ class QueuedWriter:
             settle(write.future, error)
 
     def _refuse_overflow(self, writes: list[_Write], agent: str, room: int) -> None:
-        limit = self._catalog.settings.max_backlog
-        error = Overloaded(
-            f"The inbox of {agent!r} is full: settings.max_backlog is {limit}. Try later, or add workers."
-        )
+        error = inbox_full(agent, self._catalog.settings)
         for write in writes:
             self._build(write, batch := self._new_batch())
             needed = batch.load.get(agent, 0)
@@ -201,8 +237,21 @@ class QueuedWriter:
             else:
                 room -= needed
 
+    async def _refuse_crossing(self, writes: list[_Write], batch: Batch) -> bool:
+        """Refuse the writes for which another shard, or its outbox, has no room. Says if there were any."""
+        assert self._crossings
+        shortages = await self._crossings.shortages(batch)
+        for lacking, (room, error) in shortages.items():
+            for write in writes:
+                self._build(write, alone := self._new_batch())
+                if alone.forwarded[lacking] > max(room, 0):
+                    settle(write.future, error)
+                else:
+                    room -= alone.forwarded[lacking]
+        return bool(shortages)
 
-def _settle_applied(writes: list[_Write], details: list[str]) -> None:
+
+def _settle_applied(writes: list[_Write], details: list[str], flushing: asyncio.Task[None] | None) -> None:
     """Settle the writes of a batch that was applied, except for repeats that must be tried once more."""
     failed = set(details)
     uses = dict(detail.split("=", 1) for detail in details if "=" in detail)
@@ -210,6 +259,14 @@ def _settle_applied(writes: list[_Write], details: list[str]) -> None:
         guard = str(write.guard)
         try:
             if write.identity is None or guard not in uses or write.identity.accept_repeat(uses[guard]):
-                settle(write.future, guard not in failed)
+                write.applied = True
+                if flushing and write.crosses:
+                    flushing.add_done_callback(partial(_settle_after, write.future, guard not in failed))
+                else:
+                    settle(write.future, guard not in failed)
         except KeyReused as error:
             settle(write.future, error)
+
+
+def _settle_after(future: asyncio.Future[bool], result: bool, _flushed: object) -> None:
+    settle(future, result)

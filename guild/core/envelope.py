@@ -43,6 +43,7 @@ class Reply(TypedDict):
     inbox: NotRequired[str]  # an instance, which gets the outcome as a message
     hops: NotRequired[Count]  # and goes on counting from here
     timed: NotRequired[bool]  # a timer named `id` holds the deadline; whoever removes it gives the outcome
+    home: NotRequired[str]  # the shard that has that timer, or that the client reads
 
 
 @with_config(strict=True, extra="allow")
@@ -102,7 +103,20 @@ class StoredQuestion(TypedDict):
     paused: NotRequired[list[str]]  # more such timers, which format 1 leaves paused
     race: NotRequired[int]  # the slot of its `ask_anyone`, whose questions take one answer between them
     thread: NotRequired[str]
+    home: NotRequired[str]  # the shard that has its timer and its journal
     answer: NotRequired[Any]  # only in the event that says it was answered
+
+
+class SessionMove(TypedDict):
+    """What a move does to its dialogue's session. In an outbox, it is part of the storage format."""
+
+    responder: str  # whose shard has the session
+    to: str
+    before: str  # the record that the move was checked against, or "" if it opens the session
+    after: str
+    logged: str
+    idle_ms: int
+    receipt: NotRequired[tuple[str, str]]  # a field and a value, by which a mover elsewhere learns of success
 
 
 def waiting_timers(head: Head) -> list[str]:

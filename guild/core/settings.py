@@ -72,6 +72,8 @@ class _Limits(_Group):
     """Characters in an instance key, topic, user id or idempotency key."""
     max_backlog: int = Field(1_000_000, ge=1)
     """Unfinished and delayed messages of one agent, beyond which sends from outside are refused."""
+    max_outbox_bytes: int = Field(64 * MIB, ge=KIB)
+    """What one shard holds for another that lags, beyond which those who send there wait or are refused."""
     max_sends: int = Field(10_000, ge=1)
     """Sends, waits and steps in the handling of one message."""
     max_signals: int = Field(100, ge=1)

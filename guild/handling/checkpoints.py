@@ -43,8 +43,11 @@ class Checkpoints:
         self.outbox = outbox
         self.life = outbox.life
         self.services = services = outbox.services
-        self.id = delivery.head.get("journal") or derive_id(
-            f"{instance.address}\n{delivery.entry_id.decode()}"
+        begun = delivery.progress and delivery.progress.journal  # A restore may have changed the entry's id.
+        self.id = (
+            begun
+            or delivery.head.get("journal")
+            or derive_id(f"{instance.address}\n{delivery.entry_id.decode()}")
         )
         started_ms = delivery.arrived_ms + services.clock.skew_ms
         assert self.life.activity

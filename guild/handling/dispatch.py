@@ -113,15 +113,14 @@ def check_answer(blueprint: Blueprint, request: str, answer: str) -> None:
         )
 
 
-def bookkeeping(head: Head, agent_id: str) -> Effect:
+def bookkeeping(head: Head, agent_id: str, key: str) -> Effect:
     """Notes that a tick or a dialogue move has been handled, however its handler ended."""
 
     def note(batch: Batch) -> None:
         if head.get("control") == "tick":
             batch.drop(batch.keys.schedule, f"tick:{agent_id}.{head['type']}")
         elif move := head.get("move"):
-            session = batch.keys.session(move["session"])
-            with batch.if_exists(session):
-                batch.raise_to(session, f"seen:{move['to']}", move["number"])
+            responder = f"{agent_id}/{key}" if move["to"] == "responder" else head["sender"]
+            batch.see_move(move["session"], responder, move["to"], move["number"])
 
     return note

@@ -18,6 +18,7 @@ from guild.outbound.backlogs import Backlogs
 from guild.outbound.batch import Effect
 from guild.outbound.catalog import Catalog
 from guild.outbound.clock import Clock
+from guild.outbound.courier import Courier
 from guild.outbound.limiter import Limiter
 from guild.spec.routes import Router
 from guild.streams.commands.worker_reads import WorkerReads
@@ -36,7 +37,7 @@ class JournalListener(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Services:
-    """What all the runs of a worker share. None of it writes to Redis, except for permits at a limit."""
+    """What all the runs of a worker share. None of it commits anything."""
 
     guild_id: str
     worker_id: str
@@ -62,6 +63,8 @@ class Services:
     """Wraps each call of a step's function. It gets that, the attempt and the limit's name."""
     backlogs: Backlogs | None = None
     limiter: Limiter | None = None
+    courier: Courier | None = None
+    """For a call that must know that its writes have reached another shard."""
 
 
 class ChangeQueue(Protocol):
@@ -83,7 +86,7 @@ class ChangeQueue(Protocol):
         """
 
     async def drain(self) -> None:
-        """Wait until Redis has all that is queued."""
+        """Wait until Redis has all that this instance has queued."""
 
     def save_progress(self, delivery: Delivery) -> Effect: ...
 

@@ -10,8 +10,8 @@ from guild.outbound.batch import Batch
 
 
 class Observer:
-    batch_class: type[Batch] = Batch
-    """What a worker builds its commits with."""
+    batch_class: type[Batch] | None = None
+    """What a worker builds its commits with, in place of the usual class."""
 
     def committed(self, batch: Batch, failed_guards: list[str]) -> None:
         """Sees each batch that Redis has applied."""

@@ -138,7 +138,8 @@ class Run:
         return None
 
     def _expired(self) -> bool:
-        return "ttl" in self.head and self.delivery.age_ms(self.services.clock) > self.head["ttl"]
+        ttl = self.head.get("ttl")
+        return ttl is not None and (not ttl or self.delivery.age_ms(self.services.clock) > ttl)
 
     async def _resume(self, before_handler: Callable[[], Awaitable[None]] | None) -> bytes | None:
         """Pick up from earlier runs. Returns the state that the first of them saw, if it has a journal."""

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from guild.core.directory import AgentInfo
 from guild.streams.broker import Broker
 from guild.streams.commands.backlogs import backlog
+from guild.streams.shards import Shards
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
@@ -29,19 +30,20 @@ class _Estimate:
 
 
 class Backlogs:
-    def __init__(self, broker: Broker, most: int, log: "FilteringBoundLogger") -> None:
-        self._broker = broker
+    def __init__(self, shards: Shards, most: int, log: "FilteringBoundLogger") -> None:
+        self._shards = shards
         self._most = most
         self._log = log
-        self._estimates: dict[str, _Estimate] = {}
+        self._estimates: dict[tuple[Broker, str], _Estimate] = {}
 
-    async def make_room(self, agent: AgentInfo) -> None:
-        """Count one more message for the agent, after waiting for as long as it has too many."""
-        estimate = self._estimates.setdefault(agent.id, _Estimate())
+    async def make_room(self, agent: AgentInfo, key: str) -> None:
+        """Count one more message for the agent in the key's shard, after waiting while it has too many."""
+        broker = self._shards.at(key)
+        estimate = self._estimates.setdefault((broker, agent.id), _Estimate())
         if monotonic() - estimate.read_at > _FRESH_FOR:
-            self._read(agent, estimate)
+            self._read(broker, agent, estimate)
         while estimate.messages >= self._most:
-            await asyncio.shield(self._read(agent, estimate))
+            await asyncio.shield(self._read(broker, agent, estimate))
             if estimate.messages >= self._most and monotonic() - estimate.warned_at > _WARN_EVERY:
                 estimate.warned_at = monotonic()
                 self._log.warning(
@@ -49,11 +51,11 @@ class Backlogs:
                 )
         estimate.messages += 1
 
-    def _read(self, agent: AgentInfo, estimate: _Estimate) -> asyncio.Task[None]:
+    def _read(self, broker: Broker, agent: AgentInfo, estimate: _Estimate) -> asyncio.Task[None]:
         async def read() -> None:
             try:
                 await asyncio.sleep(max(estimate.read_at + _WHILE_FULL - monotonic(), 0))
-                estimate.messages = await backlog(self._broker, agent.id, agent.partitions)
+                estimate.messages = await backlog(broker, agent.id, agent.partitions)
             finally:
                 estimate.read_at, estimate.reading = monotonic(), None
 

@@ -4,15 +4,16 @@ Where a message goes depends on the directory. So callers keep an `Effect`, a fu
 writes to a batch, and the batch can be built again if the directory has changed.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from time import time_ns
 from typing import Any
 
 from guild.core.codec import plain_json
-from guild.core.directory import Directory, subscribers
+from guild.core.directory import AgentInfo, Directory, subscribers
 from guild.core.durations import milliseconds
-from guild.core.envelope import BASE_FORMAT, Head, Reply, StoredQuestion, set_user
+from guild.core.envelope import BASE_FORMAT, Head, Reply, SessionMove, StoredQuestion, set_user
 from guild.core.ids import AgentId, derive_id, partition_of
 from guild.core.messages import DATA
 from guild.core.outcomes import FAILURE, FailureKind
@@ -39,6 +40,9 @@ class Batch(Effects):
     An unknown recipient raises if the batch is `strict`. Otherwise its message becomes a dead letter.
     """
 
+    forwarded: Counter[tuple[int, str]] = Counter()
+    """The count of calls for other shards, by shard and by the agent that gets a message, if one does."""
+
     def __init__(self, keys: Keys, directory: Directory, settings: Settings, *, strict: bool) -> None:
         super().__init__(keys)
         self.directory = directory
@@ -51,9 +55,17 @@ class Batch(Effects):
         self._topics: dict[str, str] = {}
         self._clients: dict[str, str] = {}
 
+    @property
+    def targets(self) -> set[int]:
+        """The other shards that it has calls for."""
+        return {shard for shard, _ in self.forwarded}
+
+    def recipient(self, agent: str, *, strict: bool = True) -> AgentInfo | None:
+        return self.directory[agent] if self._strict and strict else self.directory.agents.get(agent)
+
     def deliver(self, agent: str, key: str, head: Head | bytes, body: bytes, *, strict: bool = True) -> None:
         written = head if isinstance(head, bytes) else plain_json(head)
-        info = self.directory[agent] if self._strict and strict else self.directory.agents.get(agent)
+        info = self.directory.agents.get(agent) or self.recipient(agent, strict=strict)
         if info is None:
             error = f"The agent {agent!r} was removed. Add it again, and retry this dead letter."
             return self.add_dead_letter(agent, key, written, body, reason="unknown_agent", error=error)
@@ -70,34 +82,34 @@ class Batch(Effects):
         self, to: AgentId, head: Head, body: bytes, delay_ms: int, at_ms: int | None = None
     ) -> None:
         """Deliver after a delay, or with `at_ms` when the guild's clock has reached that time."""
-        if at_ms is not None:
-            load = dict(self.load)
-            with self.if_before(at_ms):
-                self._deliver_later(to, head, body, 0, at_ms)
-            self.load = load  # Only one of the two blocks runs.
-            with self.if_reached(at_ms):
-                self.deliver(to.type, to.key, head, body)
-        elif delay_ms:
-            self._deliver_later(to, head, body, delay_ms, None)
+        if delay_ms or at_ms is not None:
+            self.deliver_later(to.type, to.key, head, body, delay_ms, at_ms)
         else:
             self.deliver(to.type, to.key, head, body)
 
-    def _deliver_later(self, to: AgentId, head: Head, body: bytes, delay_ms: int, at_ms: int | None) -> None:
+    def deliver_later(
+        self, agent: str, key: str, head: Head, body: bytes, delay_ms: int, at_ms: int | None
+    ) -> None:
+        if at_ms is None:
+            return self._set_delivery(agent, key, head, body, delay_ms, None)
+        load = dict(self.load)
+        with self.if_before(at_ms):
+            self._set_delivery(agent, key, head, body, 0, at_ms)
+        self.load = load  # Only one of the two blocks runs.
+        with self.if_reached(at_ms):
+            return self.deliver(agent, key, head, body)
+
+    def _set_delivery(
+        self, agent: str, key: str, head: Head, body: bytes, delay_ms: int, at_ms: int | None
+    ) -> None:
         # Timers that are due together fire in the order of their ids, so these start with the time.
         timer_id = f"{time_ns():x}{len(self.args):08x}{head['id']}"
-        info = self.directory[to.type] if self._strict else self.directory.agents.get(to.type)
+        info = self.recipient(agent)
         if info and not info.proxy:  # A proxy has a reminder for every user, which is no backlog.
-            timer_id += f"@{to.type}"
-            self.load[to.type] = self.load.get(to.type, 0) + 1
+            timer_id += f"@{agent}"
+            self.load[agent] = self.load.get(agent, 0) + 1
         self.schedule(
-            timer_id,
-            delay_ms,
-            "deliver",
-            at_ms=at_ms,
-            agent=to.type,
-            key=to.key,
-            head=head,
-            body=body.decode(),
+            timer_id, delay_ms, "deliver", at_ms=at_ms, agent=agent, key=key, head=head, body=body.decode()
         )
         self.add_member(self.keys.delayed(head["conv"]), timer_id)
 
@@ -185,13 +197,20 @@ class Batch(Effects):
     ) -> None:
         screens.show(self, self.settings, user, thread, name, body, conversation, ends_turn)
 
+    def touch_thread(self, user: str, thread: str) -> None:
+        screens.touch_thread(self, self.settings, user, thread)
+
+    def list_question(self, question: StoredQuestion) -> None:
+        user, record = question["user"], plain_json(question)
+        self.put(self.keys.questions(user), question["id"], record)
+        self.show(user, question.get("thread"), screens.QUESTION, record, question["conversation"])
+
+    def unlist_question(self, user: str, question_id: str) -> None:
+        self.drop(self.keys.questions(user), question_id)
+
     def open_question(self, question: StoredQuestion, timeout_ms: int) -> None:
-        record = plain_json(question)
-        self.put(self.keys.questions(question["user"]), question["id"], record)
+        self.list_question(question)
         self.schedule(question["id"], timeout_ms, "question", question=question, timeout=timeout_ms)
-        self.show(
-            question["user"], question.get("thread"), screens.QUESTION, record, question["conversation"]
-        )
         for timer_id in _paused_by(question):
             self.pause_timer(timer_id)
 
@@ -201,7 +220,7 @@ class Batch(Effects):
         It returns the number of the guard that fails if the question was closed already.
         """
         with self.if_claimed(question["id"]) as guard:
-            self.drop(self.keys.questions(question["user"]), question["id"])
+            self.unlist_question(question["user"], question["id"])
             record = plain_json(question)
             if name == DATA:
                 record = b'%b,"answer":%b}' % (record[:-1], body)
@@ -232,6 +251,26 @@ class Batch(Effects):
             for rival in rivals:
                 self.close_question(rival)
         return guard
+
+    def make_move(self, move: SessionMove, head: Head, body: bytes, then: Effect | None = None) -> int:
+        """Make a dialogue's move, and `then` more, unless the session has changed. It returns the guard."""
+        session_id = head["move"]["session"]
+        session, (agent, _, key) = self.keys.session(session_id), move["to"].partition("/")
+        with self.if_equal(session, "record", move["before"]) as guard:
+            self.put(session, "record", move["after"], *move.get("receipt", ()))
+            self.stamp(session, "active")
+            self.push(self.keys.moves(session_id), move["logged"].encode(), self.settings.dialogue_history)
+            self.deliver(agent, key, head, body)
+            if not move["before"]:
+                self.schedule(f"session:{session_id}", move["idle_ms"], "session", session=session_id)
+            if then:
+                then(self)
+        return guard
+
+    def see_move(self, session_id: str, responder: str, role: str, number: int) -> None:
+        """Note that one side of a session has handled a move."""
+        with self.if_exists(session := self.keys.session(session_id)):
+            self.raise_to(session, f"seen:{role}", number)
 
     def add_dead_letter(
         self,

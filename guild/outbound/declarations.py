@@ -204,5 +204,7 @@ def _partition_change(old: AgentInfo, new: AgentInfo, keys: Keys) -> dict[str, s
         f"{new.partitions}. Set `partitions: {old.partitions}` on it, or give the new agent another id."
     )
     return {
-        key(old.id, number): error for number in range(old.partitions) for key in (keys.inbox, keys.state)
+        keys.name_of(key(old.id, number)): error
+        for number in range(old.partitions)
+        for key in (keys.inbox, keys.state)
     }

@@ -2,6 +2,7 @@
 
 A worker's steps queue in its own memory, and only the first of them stands in the line in Redis. That one
 asks again when it is notified, so nothing polls. A permit belongs to a worker's tenure, and lapses with it.
+Limits are kept in the first shard, so it is the tenure there that counts, for the steps of every shard.
 """
 
 import asyncio
@@ -16,6 +17,7 @@ from guild.core.ids import derive_id
 from guild.core.workflows.limits import Limit, LimitName, parse_rate
 from guild.outbound.clock import Clock
 from guild.streams.broker import Broker
+from guild.streams.link import ServerChanged
 from guild.streams.commands.limits import PAUSED, Bounds, change_permit
 
 _PAUSE_POLL_SECONDS = 0.05
@@ -28,19 +30,40 @@ class _Line:
     length: int = 0
     stands_still: bool = False
 
+    async def wait(self) -> None:
+        self.stands_still = True
+        try:
+            await self.changed.wait()
+        finally:
+            self.stands_still = False
+        self.changed.clear()
+
+
+@dataclass(frozen=True, slots=True)
+class Holder:
+    """The tenure that holds a worker's permits."""
+
+    broker: Broker
+    name: str
+    """The worker's id and the tenure's, with a space between them."""
+    clock: Clock
+    fail: Callable[[BaseException], None]
+
 
 class Limiter:
-    def __init__(self, broker: Broker, limits: Mapping[str, Limit], owner: str, clock: Clock) -> None:
-        """`owner` is the worker's id and its tenure's, with a space between them."""
-        self._broker = broker
+    def __init__(self, limits: Mapping[str, Limit]) -> None:
+        self._holder: Holder | None = None
         self._bounds = {
             name: Bounds(limit.concurrency or 0, *(parse_rate(limit.rate) if limit.rate else (0, 0)))
             for name, limit in limits.items()
         }
-        self._owner = owner
-        self._clock = clock
         self._numbers = count()
         self._lines: dict[str, _Line] = {}
+
+    def hold_as(self, holder: Holder | None) -> None:
+        """Steps wait for as long as there is no holder."""
+        self._holder = holder
+        self.look_again()
 
     @property
     def at_rest(self) -> bool:
@@ -57,14 +80,36 @@ class Limiter:
 
     async def acquire(self, limit: str, on_wait: Callable[[], None]) -> Callable[[], None]:
         """Wait for a permit, and return the function that releases it. `on_wait` may be called many times."""
-        permit, bounds = f"{self._owner} {next(self._numbers):012d}", self._bounds[limit.partition(":")[0]]
+        since_ms = self._holder.clock.now_ms() if self._holder else 0
+        line = self._lines.setdefault(limit, _Line())
+        line.length += 1
+        try:
+            if line.length > 1:
+                on_wait()
+            async with line.first:
+                while True:
+                    line.changed.clear()
+                    if self._holder is None:
+                        on_wait()
+                        await line.wait()
+                    elif release := await self._take(self._holder, limit, line, since_ms, on_wait):
+                        return release
+        finally:
+            line.length -= 1
+            if not line.length:
+                del self._lines[limit]
+
+    async def _take(
+        self, holder: Holder, limit: str, line: _Line, since_ms: int, on_wait: Callable[[], None]
+    ) -> Callable[[], None] | None:
+        """None if the holder's tenure ends first."""
         change = partial(
             change_permit,
-            self._broker,
+            holder.broker,
             limit=limit,
-            bounds=bounds,
-            permit=permit,
-            since_ms=self._clock.now_ms(),
+            bounds=self._bounds[limit.partition(":")[0]],
+            permit=f"{holder.name} {next(self._numbers):012d}",
+            since_ms=since_ms,
         )
 
         def release() -> None:
@@ -76,38 +121,20 @@ class Limiter:
             if not (reply.cancelled() or reply.exception()) and reply.result() == PAUSED:
                 reply.get_loop().call_later(_PAUSE_POLL_SECONDS, release)
 
-        line = self._lines.setdefault(limit, _Line())
-        line.length += 1
         try:
-            if line.length > 1:
+            while (taken := await change("take")) != 1:
                 on_wait()
-            async with line.first:
-                try:
-                    await self._take(line, partial(change, "take"), on_wait)
-                except BaseException:
-                    release()
-                    raise
-        finally:
-            line.length -= 1
-            if not line.length:
-                del self._lines[limit]
+                await (asyncio.sleep(_PAUSE_POLL_SECONDS) if taken == PAUSED else line.wait())
+                if holder is not self._holder:
+                    return None
+        except BaseException as error:
+            release()
+            if isinstance(error, ServerChanged):
+                holder.fail(error)
+            if isinstance(error, BrokerError) and holder is not self._holder:
+                return None
+            raise
         return release
-
-    async def _take(
-        self, line: _Line, take: Callable[[], asyncio.Future[int]], on_wait: Callable[[], None]
-    ) -> None:
-        line.changed.clear()
-        while (taken := await take()) != 1:
-            on_wait()
-            if taken == PAUSED:
-                await asyncio.sleep(_PAUSE_POLL_SECONDS)
-                continue
-            line.stands_still = True
-            try:
-                await line.changed.wait()
-            finally:
-                line.stands_still = False
-            line.changed.clear()
 
     def look_again(self, limit: str | None = None) -> None:
         """There may be room at this limit now, or at any."""

@@ -115,6 +115,9 @@ class GuildBuilder(_Builder):
     def set_revision(self, revision: int) -> Self:
         return self._set(revision=revision)
 
+    def set_shards(self, shards: int) -> Self:
+        return self._set(shards=shards)
+
     def add_import_path(self, folder: str | os.PathLike[str]) -> Self:
         """Add a folder of agents' modules, relative to the guild file or else to the working folder."""
         if self._file and not self._fields["import_paths"]:

@@ -25,6 +25,7 @@ from guild.core.durations import Seconds
 from guild.core.errors import InvalidValue, did_you_mean
 from guild.core.ids import TopicId, shortest_form
 from guild.core.settings import Settings
+from guild.core.shards import MOST_SHARDS
 from guild.core.workflows.limits import Limit
 from guild.spec.base import OneOrMany, Recipient, Spec, WireName, Written, valid_name
 from guild.spec.gateway import GatewaySpec
@@ -190,6 +191,8 @@ class GuildSpec(Spec):
     """What it is for."""
     revision: int = Field(0, ge=0, lt=10**14)
     """Raise it with each deploy, so that a worker with an older file does not undo a newer one."""
+    shards: int = Field(default=1, ge=1, le=MOST_SHARDS)
+    """How many Cluster slots it spreads over. Only `guild restore --shards` changes it later."""
     import_paths: Annotated[tuple[Annotated[str, Written], ...], OneOrMany] = ()
     """The folders that hold the agents' modules, relative to this file. The default is its own."""
     env_file: Annotated[str, Written] | None = None

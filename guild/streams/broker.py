@@ -1,9 +1,10 @@
-"""`Broker` gives access to one guild in Redis: its keys, its connections, and the scripts that write no
-batch.
+"""`Broker` gives access to one shard of a guild in Redis: its keys, its connections, and the scripts that
+write no batch. Most guilds have only one shard.
 """
 
 import asyncio
 import math
+import secrets
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -43,7 +44,7 @@ class Beat(NamedTuple):
 
 
 class Broker:
-    """One guild's keys and connections.
+    """One shard's keys and connections.
 
     Reads share one pipelined connection. A caller that blocks or writes batches takes a `Link` of its own,
     so that it does not hold up the others.
@@ -82,6 +83,9 @@ class Broker:
         """Make a broker for the same guild with links of its own, for another thread or for a worker."""
         return Broker(self.connector, self.keys, **self._options | options)
 
+    def for_shard(self, keys: Keys) -> "Broker":
+        return Broker(self.connector.for_shard(keys.prefix), keys, **self._options)
+
     def set_timeouts(self, *, timeout: float, patience: float) -> None:
         self._options |= {"timeout": timeout, "patience": patience}
         for link in self._links:
@@ -95,6 +99,10 @@ class Broker:
     @property
     def failing(self) -> bool:
         return any(link.failing for link in self._links)
+
+    @property
+    def seems_down(self) -> bool:
+        return any(link.retrying for link in self._links)
 
     async def close(self) -> None:
         await self._pipeline.close()
@@ -141,7 +149,15 @@ class Broker:
     ) -> str:
         keys = (self.keys.meta, self.keys.directory, self.keys.signals, *must_be_empty)
         changes = [part for change in agents.items() for part in change]
-        return _text(await self._run("declare", keys, version, new_version, BASE_FORMAT, about, *changes))
+        stamp = FORMAT if self.keys.shards > 1 else BASE_FORMAT  # Format 1 would see only the first shard.
+        args = (version, new_version, stamp, about, secrets.token_hex(8), *changes)
+        return _text(await self._run("declare", keys, *args))
+
+    async def holds_anything(self, key: str) -> bool:
+        """A stream without entries holds nothing."""
+        if await self.call("TYPE", key) in ("stream", b"stream"):
+            return bool(await self.call("XLEN", key))
+        return bool(await self.call("EXISTS", key))
 
     async def delete_guild(self) -> None:
         """Remove every key of the guild. It scans the whole server, so it is meant for tests."""

@@ -134,6 +134,17 @@ class Effects:
         """Tell the readers of `signals` or `news` that the thing of this name has changed."""
         self._add("notify", stream, name)
 
+    def forward(self, target: int, call: bytes) -> None:
+        """Add a line to this batch's entry in the outbox for another shard."""
+        self.args += (
+            4,
+            "forward",
+            self.index(self.keys.outbox(target)),
+            self.index(self.keys.outboxes),
+            call,
+        )
+        self.size += len(call)
+
     # Hashes, sets and lists
 
     def put(self, key: str, *fields_and_values: Value) -> None:
@@ -277,6 +288,13 @@ class Effects:
     def if_latest(self, key_id: str, message_id: str) -> AbstractContextManager[int]:
         """Run the block unless an idempotency key now stands for another message than this one."""
         return self._guard("latest", self.keys.once(key_id), message_id)
+
+    def if_marked(self, source: int, before: str, after: str) -> AbstractContextManager[int]:
+        """Move the mark for another shard's outbox and run the block, if the mark is at `before`.
+
+        If it is not, the result also lists `<number>=<where it is>`.
+        """
+        return self._guard("marked", self.keys.marks, str(source), before, after)
 
     def if_unsent(self, writer_id: str, number: int, ttl_ms: int) -> AbstractContextManager[int]:
         """Run the block if another writer's batch was never applied, and make sure it never will be."""

@@ -1,19 +1,35 @@
 """Every Redis key of a guild, with its type and lifetime. Part of the storage format.
 
-All keys start with `guild:{<id>}:`, so they share one Cluster slot and no guild's prefix is
-another's. A user appears in a key's name only as a digest.
+All keys of a shard start with `guild:{<tag>}:`, so they share one Cluster slot and no guild's prefix is
+another's. The first shard's tag is the guild's id. A user appears in a key's name only as a digest.
 """
 
-from functools import lru_cache
+from binascii import crc_hqx
+from functools import cache
+from itertools import count
 
-from guild.core.ids import derive_id
+from guild.core.shards import key_digest as _digest
 
-_digest = lru_cache(maxsize=4096)(derive_id)
+_SLOTS = 16384
+
+
+def slot_of(tag: str) -> int:
+    return crc_hqx(tag.encode(), 0) % _SLOTS
+
+
+@cache
+def _tag(guild_id: str, shard: int, shards: int) -> str:
+    """The shards' slots are evenly spaced, so nodes with equal ranges of slots get equal shares."""
+    if not shard:
+        return guild_id
+    slot = (slot_of(guild_id) + shard * _SLOTS // shards) % _SLOTS
+    return next(tag for salt in count() if slot_of(tag := f"{guild_id}#{shard}.{salt}") == slot)
 
 
 class Keys:
-    def __init__(self, guild_id: str) -> None:
-        self.prefix = prefix = f"guild:{{{guild_id}}}:"
+    def __init__(self, guild_id: str, shard: int = 0, shards: int = 1) -> None:
+        self.guild_id, self.shard, self.shards = guild_id, shard, shards
+        self.prefix = prefix = f"guild:{{{_tag(guild_id, shard, shards)}}}:"
 
         self.meta = prefix + "meta"
         """Hash, for ever: format, generation, directory version, settings, counters and a backup's pause."""
@@ -52,6 +68,10 @@ class Keys:
         """Capped stream that tells workers what to look at again."""
         self.news = prefix + "news"
         """Capped stream that tells clients which logs have grown."""
+        self.outboxes = prefix + "outboxes"
+        """Hash of shard number to the bytes in its outbox, while there are any, and counters, for ever."""
+        self.marks = prefix + "marks"
+        """Hash of shard number to the last entry from its outbox that was applied here, for ever."""
         self.absent = prefix + "absent"
         """Never exists. Every script that writes names it last, so that a Cluster refuses the script up front
         while the slot moves. Otherwise one that empties a key and then uses it again would fail halfway."""
@@ -59,6 +79,10 @@ class Keys:
     def inbox(self, agent: str, partition: int) -> str:
         """Stream of exactly the unfinished messages. Never trimmed."""
         return f"{self.prefix}inbox:{agent}:{partition}"
+
+    def outbox(self, target: int) -> str:
+        """Stream of what is to be written to another shard, until that one has applied it."""
+        return f"{self.prefix}outbox:{target}"
 
     def state(self, agent: str, partition: int) -> str:
         """Hash of instance key to state, for ever."""

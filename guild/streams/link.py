@@ -56,6 +56,9 @@ class Link:
         self.connections = 0
         """How many times it has connected."""
         self.failing = False
+        """Whether its last try failed."""
+        self.retrying = False
+        """Whether it is trying again now."""
         self._connector = connector
         self._pinned = pinned
         self._wire: Wire | None = None
@@ -85,14 +88,15 @@ class Link:
                 failure = error
                 self.close()
             except BaseException:
+                self.retrying = False
                 self.close()
                 raise
             else:
-                self.failing = False
+                self.failing = self.retrying = False
                 return replies
             lasting = isinstance(failure, Rejection) and failure.lasting
             if self.patience is not None and (lasting or monotonic() - started + pause > self.patience):
-                self.failing = True
+                self.failing, self.retrying = True, False
                 kind = failure.error if isinstance(failure, Rejection) else Unavailable
                 raise (NoReply if written else kind)(self._describe(failure))
             if not self.failing and self.patience is None:
@@ -101,7 +105,7 @@ class Link:
                     redis=str(self._connector.location),
                     why=self._describe(failure),
                 )
-            self.failing = True
+            self.failing = self.retrying = True
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(pause * 2, 0.5)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import orjson
@@ -112,17 +112,25 @@ class Writer:
                     return
 
     async def _exchange(self, command: Command, replicas: int) -> BatchResult:
-        patience = self.link.timeout if replicas else 0
-        wait = [("WAIT", replicas, int(patience * 1000))] if replicas else []
-        connections = max(self.link.connections, 1)
-        reply, *copies = await self.link.exchange([command, *wait], patience)
-        if isinstance(reply, Exception):
-            if self.link.connections > connections and self.link.patience is not None:
-                raise NoReply(f"The first try got no reply, and the second was refused: {reply}")
-            raise reply
+        reply = await replicated(self.link, command, replicas, wrote=lambda reply: reply.startswith(b"ok"))
         status, *details = reply.decode().split(" ")
-        if status == "ok" and copies and (isinstance(copies[0], Exception) or copies[0] < replicas):
-            raise NoReply(
-                f"The primary has it, but settings.wait_replicas is {replicas} and WAIT gave {copies[0]}."
-            )
         return BatchResult(status, details)
+
+
+async def replicated(
+    link: Link, command: Command, replicas: int, wrote: Callable[[Any], bool] = lambda _: True
+) -> Any:
+    """Run a command, and return its reply once this many replicas have what it wrote."""
+    patience = link.timeout if replicas else 0
+    wait = [("WAIT", replicas, int(patience * 1000))] if replicas else []
+    connections = max(link.connections, 1)
+    reply, *copies = await link.exchange([command, *wait], patience)
+    if isinstance(reply, Exception):
+        if link.connections > connections and link.patience is not None:
+            raise NoReply(f"The first try got no reply, and the second was refused: {reply}")
+        raise reply
+    if copies and wrote(reply) and (isinstance(copies[0], Exception) or copies[0] < replicas):
+        raise NoReply(
+            f"The primary has it, but settings.wait_replicas is {replicas} and WAIT gave {copies[0]}."
+        )
+    return reply

@@ -10,29 +10,31 @@ from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from guild.admin.status import AgentStatus, Status
+from guild.admin.status import AgentStatus, ShardStatus, Status
 from guild.admin.stuck import Kind
 from guild.admin.traffic import OUTCOMES
-from guild.worker.hosted_agent import HostedAgent
+from guild.worker.partitions.instance import Instance
+from guild.worker.partitions.partition import Partition
+from guild.worker.partitions.scheduler import Scheduler
 from guild.worker.worker import Worker
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-_OF_HOSTED: dict[str, tuple[str, Callable[[HostedAgent], int]]] = {
-    "partitions": ("Partitions that this worker holds.", lambda hosted: len(hosted.partitions)),
-    "running": ("Handlers that hold a concurrency slot.", lambda hosted: len(hosted.scheduler.working)),
-    "runnable": ("Instances that wait for a concurrency slot.", lambda hosted: len(hosted.scheduler.ready)),
+_OF_HOSTED: dict[str, tuple[str, Callable[[Scheduler[Instance], list[Partition]], int]]] = {
+    "partitions": ("Partitions that this worker holds.", lambda _, held: len(held)),
+    "running": ("Handlers that hold a concurrency slot.", lambda scheduler, _: len(scheduler.working)),
+    "runnable": ("Instances that wait for a concurrency slot.", lambda scheduler, _: len(scheduler.ready)),
     "blocked": (
         "Instances in memory that wait for an answer, a retry or newer code.",
-        lambda hosted: len(hosted.scheduler.blocked),
+        lambda scheduler, _: len(scheduler.blocked),
     ),
     "sleeping": (
         "Waiting or parked handlers that are not in memory.",
-        lambda hosted: sum(len(each.inbox.sleepers.records) for each in hosted.partitions.values()),
+        lambda _, held: sum(len(partition.inbox.sleepers.records) for partition in held),
     ),
     "instances": (
         "Instances in memory.",
-        lambda hosted: sum(len(partition.instances) for partition in hosted.partitions.values()),
+        lambda _, held: sum(len(partition.instances) for partition in held),
     ),
 }
 _OF_AGENT: dict[str, tuple[str, Callable[[AgentStatus], int]]] = {
@@ -60,11 +62,19 @@ def of_worker(guild_id: str, worker: Worker | None) -> Iterator[Metric]:
     """Call it on the worker's loop. There is no `worker` while it starts or drains."""
     ready = bool(worker and worker.healthy)
     yield _gauge(guild_id, "worker_ready", "1 if /readyz answers 200.", ready)
-    if worker and worker.tenure:
+    if worker and worker.tenures:
         yield _gauge(guild_id, "worker_revision", "The revision of its guild file.", worker.spec.revision)
-        hosts = worker.tenure.agents.values()
+        hosted: dict[str, tuple[Scheduler[Instance], list[Partition]]] = {}
+        for agent in (agent for tenure in worker.tenures for agent in tenure.agents.values()):
+            hosted.setdefault(agent.id, (agent.scheduler, []))[1].extend(agent.partitions.values())
         for name, (text, read) in _OF_HOSTED.items():
-            yield _gauges(guild_id, f"worker_{name}", text, "agent", {h.id: read(h) for h in hosts})
+            yield _gauges(
+                guild_id,
+                f"worker_{name}",
+                text,
+                "agent",
+                {agent: read(*each) for agent, each in hosted.items()},
+            )
     yield from ProcessCollector(registry=None).collect()
 
 
@@ -94,6 +104,26 @@ def of_guild(guild_id: str, status: Status | None) -> Iterator[Metric]:
         for outcome in OUTCOMES:
             attempts.add_metric([guild_id, agent.id, outcome], agent.outcomes.get(outcome, 0))
     yield attempts
+    if status.shards:
+        yield from _of_shards(guild_id, status)
+
+
+def _of_shards(guild_id: str, status: Status) -> Iterator[Metric]:
+    ages = {
+        shard.number: max([0, *((status.at - each.oldest_at).total_seconds() for each in shard.outboxes)])
+        for shard in status.shards
+    }
+    gauges: dict[str, tuple[str, Callable[[ShardStatus], float]]] = {
+        "shard_up": ("1 if the shard could be read.", lambda shard: shard.reachable),
+        "shard_backlog": ("Unfinished messages in the shard.", lambda shard: shard.backlog),
+        "outbox_bytes": (
+            "What the shard holds for others.",
+            lambda s: sum(each.bytes for each in s.outboxes),
+        ),
+        "outbox_oldest_age_seconds": ("Age of the oldest entry in its outboxes.", lambda s: ages[s.number]),
+    }
+    for name, (text, read) in gauges.items():
+        yield _gauges(guild_id, name, text, "shard", {str(each.number): read(each) for each in status.shards})
 
 
 def _gauge(guild_id: str, name: str, text: str, value: float) -> Metric:

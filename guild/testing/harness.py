@@ -15,7 +15,7 @@ from guild.core.ids import AgentId, TopicId
 from guild.core.messages import RawMessage, decode, is_message_class, wire_name
 from guild.spec.models import GuildSpec
 from guild.testing.failures import CheckFailed, FirstFailure
-from guild.testing.idleness import next_event
+from guild.testing.idleness import next_event, schedulers
 from guild.testing.observer import CheckingObserver, Errors
 from guild.testing.specs import Fake, adapted, class_and_factory, own_code
 
@@ -126,7 +126,7 @@ class GuildUnderTest(Guild):
         return letters
 
     async def _skip(self, step_ms: int) -> None:
-        await self._connection.writer.submit(lambda batch: batch.advance_clock(step_ms))
+        await self._connection.write_everywhere(lambda batch: batch.advance_clock(step_ms))
         self._skew_ms += step_ms
 
     async def _until_idle(self, patience: float) -> tuple[int, float]:
@@ -135,17 +135,18 @@ class GuildUnderTest(Guild):
         connection, deadline, pause = self._connection, monotonic() + patience, 0.001
         while True:
             self._failure.raise_once()
-            tenure = self._worker.tenure if self._worker else None
-            if tenure and tenure.clock.skew_ms == self._skew_ms:
-                times = await next_event(connection, tenure)
+            tenures = self._worker.tenures if self._worker else []
+            if tenures and all(tenure.clock.skew_ms == self._skew_ms for tenure in tenures):
+                times = await next_event(connection, tenures)
                 if times and times[0] < times[1]:
                     self._failure.raise_once()
                     return times
             if monotonic() > deadline:
                 break
             await asyncio.sleep(pause := min(pause * 1.5, 0.05))
-        agents = tenure.agents.values() if tenure else ()
-        busy = ", ".join(sorted(instance.address for agent in agents for instance in agent.scheduler.working))
+        busy = ", ".join(
+            sorted(instance.address for each in schedulers(tenures) for instance in each.working)
+        )
         raise AskTimeout(
             f"The guild is still busy after {patience:g} s{busy and f', at {busy}'}. "
             "A handler should wait with ctx.sleep(), which advance() ends, and not with asyncio.sleep()."
@@ -167,7 +168,8 @@ class GuildUnderTest(Guild):
         try:
             if self._worker and not self._in_memory:
                 await self._worker.stop()
-                await self._connection.broker.delete_guild()
+                for shard in self._connection.shards:
+                    await shard.broker.delete_guild()
         finally:
             await super()._close()
 

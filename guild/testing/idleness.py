@@ -8,8 +8,11 @@ import math
 from typing import NamedTuple
 
 from guild.client.connection import Connection
+from guild.client.idleness import work_left
 from guild.handling.mailbox import Delivery
 from guild.handling.run import Run
+from guild.worker.partitions.instance import Instance
+from guild.worker.partitions.scheduler import Scheduler
 from guild.worker.tenure import Tenure
 
 
@@ -19,34 +22,26 @@ class _HeldUp(NamedTuple):
     retry_at: float
 
 
-async def next_event(connection: Connection, tenure: Tenure) -> tuple[int, float] | None:
+async def next_event(connection: Connection, tenures: list[Tenure]) -> tuple[int, float] | None:
     """The guild's time, and when a timer or a retry is next due. None while there is work to do now."""
-    catalog, before = connection.catalog, _held_up(tenure)
-    inboxes = [
-        connection.keys.inbox(agent.id, number)
-        for agent in catalog.directory
-        for number in range(agent.partitions)
-    ]
-    left = await connection.broker.work_left(catalog.version, inboxes)
-    if left is None:
-        await catalog.refresh()
+    before, left = _held_up(tenures), await work_left(connection)
+    if before is None or left.messages != sum(held.messages for held in before):
         return None
-    if before is None or left[0] != sum(held.messages for held in before):
-        return None
-    now_ms, first_ms, _ = await connection.broker.due_timers(1)
+    timers = [await shard.broker.due_timers(1) for shard in connection.shards]
     # A timer that fired after the count would be in neither answer, so count once more.
-    if left != await connection.broker.work_left(catalog.version, inboxes) or before != _held_up(tenure):
+    if left != await work_left(connection) or before != _held_up(tenures):
         return None
-    return now_ms, min([first_ms, *(held.retry_at for held in before)])
+    due = [*(first_ms for _, first_ms, _ in timers), *(held.retry_at for held in before)]
+    return max(now_ms for now_ms, _, _ in timers), min(due)
 
 
-def _held_up(tenure: Tenure) -> set[_HeldUp] | None:
+def _held_up(tenures: list[Tenure]) -> set[_HeldUp] | None:
     """None if the worker is about to do something."""
-    if tenure.committer.queue or not tenure.limiter.at_rest:
+    if any(tenure.committer.queue or not tenure.limiter.at_rest for tenure in tenures):
         return None
     found = set()
-    for agent in tenure.agents.values():
-        for instance in agent.scheduler.blocked:
+    for scheduler in schedulers(tenures):
+        for instance in scheduler.blocked:
             first = instance.mailbox[0] if instance.mailbox else None
             if not isinstance(first, Delivery) or (instance.run and not _is_at_rest(instance.run)):
                 return None
@@ -56,6 +51,10 @@ def _held_up(tenure: Tenure) -> set[_HeldUp] | None:
             else:
                 found.add(_HeldUp(name, count - 1, math.inf))  # Redis leaves out the one that waits.
     return found
+
+
+def schedulers(tenures: list[Tenure]) -> set[Scheduler[Instance]]:
+    return {agent.scheduler for tenure in tenures for agent in tenure.agents.values()}
 
 
 def _is_at_rest(run: Run) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import orjson
 
 from guild.core.envelope import Head
-from guild.outbound.batch import Batch
+from guild.outbound.forwarding import ShardedBatch
 from guild.streams.effects import Value
 
 
@@ -19,7 +19,7 @@ class Sent(NamedTuple):
     body: bytes
 
 
-class RecordingBatch(Batch):
+class RecordingBatch(ShardedBatch):
     _open_guards: frozenset[str] = frozenset()
 
     def applied(self, failed_guards: list[str]) -> list[Sent]:

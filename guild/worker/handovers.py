@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from guild.handling.run import Run
 from guild.outbound.batch import Batch
 from guild.worker.hosted_agent import HostedAgent
-from guild.worker.partitions.committer import Change, Committer
+from guild.worker.partitions.commits import Change
+from guild.worker.partitions.committer import Committer
 from guild.worker.partitions.partition import Partition
 from guild.worker.tasks import TaskScope
 

@@ -32,6 +32,15 @@ class HostedAgent:
         self.partitions[number] = Partition(inbox, self._shared, self._follower, self._tasks.spawn)
         return self.partitions[number]
 
+    def close(self) -> None:
+        """Take its instances out of the scheduler, which outlives the tenure."""
+        self.read_ahead.close()
+        for partition in self.partitions.values():
+            for instance in partition.instances.values():
+                self.scheduler.forget(instance)
+                self._shared.waiters.discard(instance)
+        self.scheduler.fill_slots()
+
     def remove_partition(self, partition: Partition) -> None:
         del self.partitions[partition.inbox.number]
         self.read_ahead.inboxes.remove(partition.inbox)

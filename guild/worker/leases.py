@@ -26,8 +26,12 @@ class Leases:
         handovers: Handovers,
         hostings: Mapping[str, Hosting],
         host: Callable[[Hosting, int], HostedAgent],
+        on_workers: Callable[[set[str]], None],
     ) -> None:
-        """`hostings` has all that the worker could run. `host` sets one up, given its count of partitions."""
+        """`hostings` has all that the worker could run. `host` sets one up, given its count of partitions.
+
+        `on_workers` gets the live workers after each look at the roster.
+        """
         self.agents: dict[str, HostedAgent] = {}
         self.live_workers = {roster.worker_id}
         """Those on the roster at the last look."""
@@ -39,6 +43,7 @@ class Leases:
         self._handovers = handovers
         self._hostings = hostings
         self._host = host
+        self._on_workers = on_workers
         self._announced: tuple[str, ...] | None = None
         self._changed = asyncio.Event()
         self._lock = asyncio.Lock()
@@ -67,7 +72,11 @@ class Leases:
 
     async def abandon(self) -> None:
         """Stop every handler now, and commit nothing more."""
-        await self._handovers.stop(self.pause_everything())
+        try:
+            await self._handovers.stop(self.pause_everything())
+        finally:
+            for agent in self.agents.values():
+                agent.close()
 
     def pause_everything(self) -> list[Partition]:
         """This is for good: from here on, the worker only gives partitions up."""
@@ -107,13 +116,14 @@ class Leases:
             ]
         )
         for agent in agents:
-            del self.agents[agent.id]
+            self.agents.pop(agent.id).close()
 
     async def _rebalance(self) -> None:
         me = self._roster.worker_id
         written, holders = await self._broker.roster()
         workers = [WorkerInfo.model_validate_json(each) for each in written]
         self.live_workers = {me, *(worker.id for worker in workers)}
+        self._on_workers(self.live_workers)
         wanted: dict[str, tuple[HostedAgent, int]] = {}
         self._handovers.call_off_all()
         for agent in self.agents.values():

@@ -23,7 +23,7 @@ _MISUSED = 2
 
 
 class GuildAccess(Protocol):
-    """What it takes to read the roster, and to remove a dead worker from it."""
+    """What it takes to read a shard's roster, and to remove a dead worker from it."""
 
     broker: Broker
     catalog: Catalog
@@ -43,16 +43,16 @@ class Supervisor:
     def __init__(
         self,
         children: Sequence[Child],
-        connection: GuildAccess | None,
+        shards: Sequence[GuildAccess],
         log: "FilteringBoundLogger",
         *,
         env: Mapping[str, str],
         pass_fds: Sequence[int],
         patience: float,
     ) -> None:
-        """A child has `patience` seconds to drain. With no `connection`, there is no roster to keep."""
+        """A child has `patience` seconds to drain. With no `shards`, there is no roster to keep."""
         self._children = children
-        self._connection = connection
+        self._shards = shards
         self._log = log
         self._env = env
         self._pass_fds = pass_fds
@@ -135,15 +135,16 @@ class Supervisor:
 
     async def _take_off_roster(self, pid: int) -> bool:
         """Frees a dead worker's partitions now, and not when its leases run out."""
-        if self._connection is None:
-            return False
+        return any(await asyncio.gather(*(self._leave(shard, pid) for shard in self._shards)))
+
+    async def _leave(self, shard: GuildAccess, pid: int) -> bool:
         dead = []
         try:
             async with asyncio.timeout(_ROSTER_PATIENCE):
-                workers = (await self._connection.catalog.with_workers()).workers
+                workers = (await shard.catalog.with_workers()).workers
                 dead = [each for each in workers if (each.host, each.pid) == (socket.gethostname(), pid)]
                 for worker in dead:
-                    await self._connection.broker.leave(worker.id)
+                    await shard.broker.leave(worker.id)
         except (GuildError, TimeoutError) as error:
             self._log.warning("Cannot reach the roster; any leases will run out", error=describe(error))
         return bool(dead)

@@ -1,4 +1,4 @@
-"""A worker's time with one server, from joining the guild until it leaves or can no longer be sure.
+"""A worker's time with one shard's server, from joining until it leaves or can no longer be sure.
 
 Everything that a worker remembers belongs to its tenure. Whatever puts that memory in doubt (another
 server, a lost guild, a lost lease or commit) ends the tenure, and the next one takes new epochs and
@@ -17,32 +17,31 @@ from typing import TYPE_CHECKING
 from guild.core.durations import milliseconds
 from guild.core.errors import GuildError
 from guild.handling.interfaces import Services
-from guild.handling.observer import Observer
-from guild.handling.policies import Budget
 from guild.handling.threads import allow_threads
 from guild.outbound.backlogs import Backlogs
 from guild.outbound.catalog import Catalog
 from guild.outbound.clock import Clock
 from guild.outbound.declarations import Hosting
-from guild.outbound.limiter import Limiter
-from guild.spec.models import GuildSpec
-from guild.spec.routes import Router
+from guild.outbound.limiter import Holder
 from guild.streams.broker import Beat, Broker
 from guild.streams.commands.worker_reads import WorkerReads
 from guild.streams.follower import Follower
 from guild.streams.link import ServerChanged
 from guild.streams.notifications import follow_notifications
+from guild.streams.shards import if_reachable
 from guild.streams.writer import Writer
+from guild.worker.commons import Commons
 from guild.worker.handovers import Handovers
 from guild.worker.hosted_agent import HostedAgent
 from guild.worker.leases import Leases
 from guild.worker.partitions.committer import Committer
-from guild.worker.partitions.instance import Collaborators, Instance
+from guild.worker.partitions.holdback import Holdback
+from guild.worker.partitions.instance import Collaborators
 from guild.worker.partitions.partition import Partition
 from guild.worker.partitions.poison import PoisonDetector
 from guild.worker.partitions.read_ahead import ReadAhead
-from guild.worker.partitions.scheduler import LoadedWaiters, Scheduler
 from guild.worker.roster import RosterEntry
+from guild.worker.rounds import Rounds
 from guild.worker.tasks import TaskScope
 from guild.worker.timers import Timers
 
@@ -55,45 +54,46 @@ _SWEEP_EVERY = 30.0
 class Tenure:
     def __init__(
         self,
-        worker_id: str,
-        spec: GuildSpec,
+        commons: Commons,
         hostings: Mapping[str, Hosting],
-        router: Router | None,
-        observer: Observer | None,
         log: "FilteringBoundLogger",
         broker: Broker,
         generation: str,
     ) -> None:
         """`broker` is pinned to the server on which the guild was found to be of this generation."""
+        worker_id, spec, observer = commons.worker_id, commons.spec, commons.observer
+        shards, courier = commons.shards.using(broker), commons.courier
+        self._commons = commons
         self._settings = settings = spec.settings
         self._broker = broker
         self._generation = generation
         self._observer = observer
         self._context = contextvars.copy_context()
-        self._waiters = LoadedWaiters(settings.max_loaded_waiting)
         self._roster_number = -1
-        self._catalog = catalog = Catalog(broker, settings)
+        self._catalog = catalog = Catalog(broker, settings, shards)
         self._follower = Follower(broker)
         self._writer = Writer(broker, broker.link(), milliseconds(10 * settings.lease + 60))
-        self._backlogs = Backlogs(broker, settings.max_backlog, log)
+        self._backlogs = Backlogs(shards, settings.max_backlog, log)
         self.clock = Clock()
         self.cancelled: set[str] = set()
         self.tasks = tasks = TaskScope(on_failure=self._pause)
         self._roster = RosterEntry(
             worker_id, spec, generation, broker, self._writer, tasks, log, self._on_beat
         )
-        self.limiter = Limiter(broker, spec.limits, f"{worker_id} {self._roster.tenure_id}", self.clock)
+        self.limiter = commons.limiter
+        self._rounds = Rounds(courier, broker, worker_id, tasks) if courier else None
         self._services = Services(
             guild_id=spec.id,
             worker_id=worker_id,
             settings=settings,
             clock=self.clock,
             catalog=catalog,
-            reads=WorkerReads(broker),
-            router=router,
-            budget=Budget(settings),
+            reads=WorkerReads(broker, shards),
+            router=commons.router,
+            budget=commons.budget,
             backlogs=self._backlogs,
             limiter=self.limiter,
+            courier=courier,
             cancelled=self.cancelled,
             journals={},
             log=log,
@@ -108,20 +108,25 @@ class Tenure:
             catalog,
             observer,
             log,
+            holdback=Holdback(broker, settings.max_outbox_bytes, log) if courier else None,
             on_batch=self._regulate,
             on_cancelled=self._cancel,
         )
-        self._timers = Timers(broker, self.clock, self.committer, log)
+        self._timers = Timers(broker, shards, self.clock, self.committer, log)
         handovers = Handovers(self.committer, tasks, settings.grace, log, on_ended=self._rebalance)
-        self._leases = Leases(broker, catalog, self._roster, handovers, hostings, self._host)
-        self._poison = PoisonDetector(self.committer, settings.max_crashes, worker_id, self._is_alive)
+        self._leases = Leases(
+            broker, catalog, self._roster, handovers, hostings, self._host, self._on_workers
+        )
+        self._poison = PoisonDetector(
+            self.committer, settings.max_crashes, worker_id, self._is_alive, commons.suspect_alone
+        )
         self.agents = self._leases.agents
 
     def _host(self, hosting: Hosting, partition_count: int) -> HostedAgent:
         settings, watch = self._settings, self._observer.watch if self._observer else None
         concurrency = hosting.spec.concurrency or settings.concurrency
         allow_threads(self._services.guild_id, hosting.spec.id, concurrency)
-        scheduler = Scheduler[Instance](concurrency, settings.max_instances)
+        scheduler = self._commons.scheduler(hosting)
         read_ahead = ReadAhead(settings, scheduler, self.committer, self._follower)
         shared = Collaborators(
             hosting=hosting,
@@ -130,7 +135,7 @@ class Tenure:
             read_ahead=read_ahead,
             committer=self.committer,
             poison=self._poison,
-            waiters=self._waiters,
+            waiters=self._commons.waiters,
             watch=watch,
             on_parked=self._observer.parked if self._observer else None,
             context=self._context,
@@ -160,12 +165,15 @@ class Tenure:
         for part in (self.committer.run(), self._follower.run(), self._timers.run(), self._sweep()):
             self.tasks.spawn(part)
         await self._leases.reconcile()
+        if not self._broker.keys.shard:
+            name = f"{self._roster.worker_id} {self._roster.tenure_id}"
+            self.limiter.hold_as(Holder(self._broker, name, self.clock, self.tasks.fail))
         await self.committer.drain()
         self.tasks.spawn(self._leases.run())
 
     async def take_up_changes(self) -> None:
         """Return once the worker hosts what the directory and its own list of agents now say."""
-        await self._catalog.refresh()
+        await self._catalog.catch_up()
         await self._leases.reconcile()
         await self.committer.drain()
 
@@ -177,6 +185,7 @@ class Tenure:
         """Stop everything. What was not committed is done again by the partitions' next owners."""
         cancelled = self.tasks.cancel()
         self._backlogs.close()
+        self._poison.close()
         try:
             await self._leases.abandon()
             await cancelled
@@ -214,6 +223,8 @@ class Tenure:
                 self._cancel([conversation])
             case ["limit", limit, key]:
                 self.limiter.look_again(f"{limit}:{key}")
+            case ["outbox", target] if self._rounds:
+                self._rounds.look_at(int(target))
             case ["timers"]:
                 self._timers.expect(0)
             case ["clock", skew_ms]:
@@ -230,6 +241,12 @@ class Tenure:
             partition.signals_missed()
         self.limiter.look_again()
         self.tasks.spawn(self._load_cancels())
+        if self._rounds:
+            self._rounds.look_at_everything()
+
+    def _on_workers(self, workers: set[str]) -> None:
+        if self._rounds:
+            self._rounds.share_with(workers)
 
     def _on_directory_change(self) -> None:
         if self._catalog.generation != self._generation:
@@ -259,6 +276,8 @@ class Tenure:
 
     def _pause(self) -> None:
         self._leases.pause_everything()
+        if not self._broker.keys.shard:
+            self.limiter.hold_as(None)
 
     def _rebalance(self) -> None:
         self._leases.look_again()
@@ -282,7 +301,8 @@ class Tenure:
     async def _sweep(self) -> None:
         """Let go of what has outlived its time: dead letters, cancels and idle instances.
 
-        On the same round it makes up for the timers of crons and limits that format 1 has dropped.
+        On the same round it makes up for the timers of crons and limits that format 1 has dropped, and for
+        a change of the directory whose maker died before it had updated the mirrors.
         """
         settings = self._settings
         period = min(
@@ -297,5 +317,7 @@ class Tenure:
             for agent in self.agents.values():
                 agent.scheduler.evict(idle_before=monotonic() - settings.instance_idle)
             await self._timers.restore_crons()
+            if self._broker.keys.shard:
+                await if_reachable(self._commons.shards[0], lambda _: self._catalog.catch_up(), period)
             self.limiter.look_again()
             await asyncio.sleep(max(period, 0.01))

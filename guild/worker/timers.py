@@ -24,7 +24,9 @@ from guild.outbound.declarations import Hosting
 from guild.outbound.holdups import holdup
 from guild.streams.broker import Broker
 from guild.streams.commands.worker_reads import WorkerReads
-from guild.worker.partitions.committer import Change, Committer
+from guild.streams.shards import Shards, if_reachable
+from guild.worker.partitions.commits import Change
+from guild.worker.partitions.committer import Committer
 from guild.worker.schedules import CronTimer, tick
 
 if TYPE_CHECKING:
@@ -32,12 +34,14 @@ if TYPE_CHECKING:
 
 _MOST_AT_ONCE = 500
 _UNKNOWN_AGAIN_MS = 1000
+_EXPLAIN_WITHIN = 0.5
 
 
 class Timers:
     def __init__(
-        self, broker: Broker, clock: Clock, committer: Committer, log: "FilteringBoundLogger"
+        self, broker: Broker, shards: Shards, clock: Clock, committer: Committer, log: "FilteringBoundLogger"
     ) -> None:
+        self._shards = shards
         self._broker = broker
         self._clock = clock
         self._committer = committer
@@ -75,7 +79,7 @@ class Timers:
                         }
                         batch.deliver(agent, DEFAULT_KEY, head, b"null")
 
-        if hosting.blueprint.scheduled:
+        if hosting.blueprint.scheduled and self._shards.at(DEFAULT_KEY) is self._broker:
             self._committer.add(Change([arm]))
 
     async def restore_crons(self) -> None:
@@ -121,7 +125,7 @@ class Timers:
                 fire = await CronTimer(data["agent"], data["method"]).look(self._broker, now_ms)
             case "session":
                 reads = WorkerReads(self._broker)
-                record, active = await reads.session_fields(data["session"], "record", "active")
+                record, active = await reads.session_fields(reads.shard, data["session"], "record", "active")
                 fire = partial(_expire_session, timer_id, data["session"], record, now_ms - int(active or 0))
             case str():
                 # A later release has set it, and one of its workers will fire it.
@@ -137,8 +141,12 @@ class Timers:
         return fire_if_due
 
     async def _explained(self, data: dict[str, Any]) -> dict[str, Any]:
-        if "responder" in data and (
-            why := await holdup(self._broker, data["responder"], data["reply"]["id"])
+        if "responder" not in data:
+            return data
+        look = partial(holdup, address=data["responder"], request_id=data["reply"]["id"])
+        broker = self._shards.at(data["responder"].partition("/")[2])
+        if why := await (
+            look(broker) if broker is self._broker else if_reachable(broker, look, _EXPLAIN_WITHIN)
         ):
             waited = orjson.loads(data["body"])["message"]
             data["body"] = failure_body("timeout", f"{waited} {why}").decode()

@@ -1,53 +1,62 @@
-"""A worker hosts agents in this process. Whenever its tenure fails, it starts a new one."""
+"""A worker hosts agents in this process, in each of the shards that it serves."""
 
 import asyncio
-import secrets
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from typing import Any
 
 from guild.core.blueprint import unique_names
-from guild.core.log import get_logger
 from guild.handling.observer import Observer
 from guild.outbound.catalog import Catalog
-from guild.outbound.declarations import Hosting, declaration, describe
+from guild.outbound.declarations import Hosting
 from guild.spec.models import GuildSpec
-from guild.spec.routes import Router
-from guild.streams.broker import Broker
-from guild.streams.health import check_server
-from guild.streams.link import ServerChanged
+from guild.streams.shards import Shards
+from guild.worker.commons import Commons
+from guild.worker.shard_worker import ShardWorker, declare, first_of
 from guild.worker.tenure import Tenure
 
 
 class Worker:
     def __init__(
-        self, spec: GuildSpec, hostings: Iterable[Hosting], broker: Broker, observer: Observer | None
+        self,
+        spec: GuildSpec,
+        hostings: Iterable[Hosting],
+        shards: Shards,
+        observer: Observer | None,
+        served: Collection[int] | None = None,
     ) -> None:
-        """`broker` belongs to the caller. The worker makes twins of it."""
-        self.id = secrets.token_hex(6)
-        self.spec = spec
+        """`shards` belong to the caller. `served` has the numbers of those to serve, if not all."""
+        self._commons = commons = Commons(spec, shards, observer)
+        self.id, self.spec, self.log = commons.worker_id, spec, commons.log
         self.hostings = {hosting.spec.id: hosting for hosting in hostings}
-        self._router = Router(spec.routes, spec.settings) if spec.routes else None
-        self._observer = observer
-        self.log = get_logger(guild=spec.id, worker=self.id)
-        self.tenure: Tenure | None = None
-        self._broker = broker
-        self._generation = ""
+        served = range(len(shards)) if served is None else served
+        # Permits at a limit last as long as a heartbeat in the first shard.
+        present = sorted({*served, 0} if spec.limits else {*served})
+        self._parts = [ShardWorker(commons, shards[n], self.hostings if n in served else {}) for n in present]
         self._stopping = asyncio.Event()
-        self._working = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
     @property
     def healthy(self) -> bool:
-        return (
-            self._working.is_set()
-            and bool(self.tenure and self.tenure.healthy)
-            and not self._stopping.is_set()
-        )
+        return all(part.healthy for part in self._parts) and not self._stopping.is_set()
+
+    @property
+    def tenures(self) -> list[Tenure]:
+        """The latest in each shard that it has reached."""
+        return [part.tenure for part in self._parts if part.tenure]
 
     async def start(self) -> None:
-        """Returns once the worker has joined, and has claimed the partitions that were free."""
+        """Returns once the worker has joined, and has claimed the partitions that were free.
+
+        It waits only briefly for the other shards after its first, and joins them when they can be reached.
+        """
         self._task = asyncio.create_task(self._run(), name="guild-worker")
-        await self._until(self._working)
+        first, *others = self._parts
+        await self._unless_ended(first.working)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.spec.settings.send_timeout):
+                for part in others:
+                    await self._unless_ended(part.working)
 
     async def wait(self) -> None:
         """Returns when the worker has stopped, or raises what stopped it."""
@@ -72,96 +81,30 @@ class Worker:
         """Add an agent, or replace the one of the same id, and return once this worker is hosting it."""
         hostings = self.hostings | {hosting.spec.id: hosting}
         unique_names(cls for each in hostings.values() for cls in each.blueprint.classes.values())
-        await self._declare(catalog, [hosting], overwrite=True)
+        await declare(self._commons, catalog, [hosting], overwrite=True)
         self.hostings[hosting.spec.id] = hosting
-        await self._until(self._working)
-        tenure = self.tenure
-        assert tenure
-        await asyncio.wait([tenure.tasks.spawn(tenure.take_up_changes())])
+        taking_up = asyncio.gather(*(part.take_up_changes() for part in self._parts))
+        try:
+            await self._unless_ended(taking_up)
+        finally:
+            taking_up.cancel()
 
-    async def _until(self, event: asyncio.Event) -> None:
+    async def _unless_ended(self, awaited: asyncio.Future[Any] | asyncio.Event) -> None:
         assert self._task
-        await _first(self._task, event)
+        await first_of(self._task, awaited)
         if self._task.done():
             self._task.result()
 
-    async def _declare(self, catalog: Catalog, hostings: Iterable[Hosting], *, overwrite: bool) -> None:
-        agents = [describe(hosting, self.spec, self.id) for hosting in hostings]
-        await catalog.update(declaration(self.spec, agents, self._broker.keys, overwrite=overwrite))
-
     async def _run(self) -> None:
-        while not self._stopping.is_set():
-            connecting = asyncio.create_task(self._connect())
-            try:
-                await _first(connecting, self._stopping)
-            finally:
-                connecting.cancel()
-                await asyncio.wait([connecting])
-            if connecting.cancelled():
-                return
-            tenure = Tenure(
-                self.id,
-                self.spec,
-                self.hostings,
-                self._router,
-                self._observer,
-                self.log,
-                *connecting.result(),
-            )
-            error = await self._serve(tenure)
-            if error and not isinstance(error, ServerChanged):
-                self.log.error("The worker cannot go on", exc_info=error)
-                raise error
-            if error:
-                self.log.warning("Starting over from what Redis holds", why=str(error))
-                await asyncio.sleep(0.05)
-
-    async def _connect(self) -> tuple[Broker, str]:
-        """Make sure that the guild is declared, and return a broker that is pinned to that server."""
-        first = not self._generation
-        broker = self._broker.twin() if first else self._broker.twin(patience=None)
+        """What ends the worker's part in one shard ends the others too."""
+        parts = [asyncio.create_task(part.run(self._stopping), name="guild-shard") for part in self._parts]
         try:
-            for warning in await check_server(broker):
-                self.log.warning(warning)
-            identity, catalog = broker.identity, Catalog(broker)
-            await catalog.refresh()
-            lost = catalog.generation != self._generation
-            if lost and not first:
-                self.log.error("Redis has lost this guild's messages and state; declaring it again")
-            # An agent that this worker has seen removed stays removed. Any other may have been lost.
-            missing = [
-                each for agent, each in self.hostings.items() if lost or agent not in catalog.about.retired
-            ]
-            await self._declare(catalog, missing, overwrite=lost)
-            self._generation = catalog.generation
-            return broker.twin(patience=None, pinned=True, identity=identity), catalog.generation
+            ended, _ = await asyncio.wait(parts, return_when=asyncio.FIRST_EXCEPTION)
         finally:
-            await broker.close()
-
-    async def _serve(self, tenure: Tenure) -> BaseException | None:
-        """Returns what ended the tenure, or None if the worker was told to stop."""
-        self.tenure, leaving, failed = tenure, True, tenure.tasks.failed
-        try:
-            await _first(tenure.tasks.spawn(tenure.begin()), failed, self._stopping)
-            if not failed.done() and not self._stopping.is_set():
-                self._working.set()
-                self.log.info("Worker ready", agents=list(tenure.agents))
-                await _first(failed, self._stopping)
-                if not failed.done():
-                    await _first(tenure.tasks.spawn(tenure.leave()), failed)
-            error = failed.result() if failed.done() else None
-            leaving = self._stopping.is_set() or not isinstance(error, ServerChanged)
-            return error
-        finally:
-            self._working.clear()
-            await tenure.end(leaving=leaving)
-
-
-async def _first(*awaited: asyncio.Future[Any] | asyncio.Event) -> None:
-    waits = [asyncio.ensure_future(each.wait()) for each in awaited if isinstance(each, asyncio.Event)]
-    try:
-        futures = [each for each in awaited if not isinstance(each, asyncio.Event)]
-        await asyncio.wait([*waits, *futures], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for wait in waits:
-            wait.cancel()
+            for part in parts:
+                if not part.cancelling():
+                    part.cancel()
+            await asyncio.gather(*parts, return_exceptions=True)
+            await self._commons.close()
+        for part in ended:
+            part.result()

@@ -5,12 +5,13 @@ from itertools import count, islice
 
 import pytest
 
-from guild import BrokerError, Guild, GuildError, InvalidValue, NotFound
+from guild import BrokerError, Guild, GuildBuilder, GuildError, InvalidValue, NotFound
 from guild.admin.backup import back_up, restore_from
 from guild.core.directory import WorkerInfo
 from guild.streams.backup import export
 from guild.streams.backup import file as backup_file
 from guild.streams.backup.file import BackupReader, BackupWriter
+from guild.streams.keys import Keys
 from guild.streams.rights import NEEDED
 from tests.faults.agents.relay import First, Last, Numbered
 from tests.released.format_1 import outside, sample, script
@@ -28,7 +29,7 @@ FILE = """
 id: relay
 settings: {lease: 1s, send_timeout: 500ms}
 agents:
-  - {id: first, class_name: tests.faults.agents.relay.First}
+  - {id: first, class_name: tests.faults.agents.relay.Crossing}
   - {id: last, class_name: tests.faults.agents.relay.Last}
 """
 
@@ -66,16 +67,22 @@ def while_reading(monkeypatch, action):
     monkeypatch.setattr(BackupWriter, "write", interrupted)
 
 
-async def test_a_guild_in_the_middle_of_everything_goes_on_at_another_server(redis_url, target, file):
+@pytest.mark.parametrize("counts", [[None], [3], [4, 3], [3, 1]], ids=str)
+async def test_a_guild_in_the_middle_of_everything_goes_on_at_another_server(redis_url, target, file, counts):
+    """It is restored with each of these numbers of shards in turn."""
     async with outside.fresh() as model:
         await sample.live(redis_url)
         before = {case: outside.steps_run(case) for case in script.CASES}
-        await back_up("sample", file, redis_url)
-        assert await restore_from(file, target.url) == "sample"
+        for number, shards in enumerate(counts):
+            await back_up("sample", file, target.url if number else redis_url)
+            target.call("FLUSHALL")
+            assert await restore_from(file, target.url, shards) == "sample"
         outside.mend()
+        spec = GuildBuilder.from_file(script.FILE).set_shards(counts[-1] or 1).build_spec()
         with target.client() as redis:
-            script.end_the_nap(redis)
-        async with Guild.run(script.FILE, target.url) as guild:
+            for shard in range(spec.shards):
+                script.end_the_nap(redis, Keys("sample", shard, spec.shards).meta)
+        async with Guild.run(spec, target.url) as guild:
             await guild.wait_idle()
             assert await guild.state("account/alice") == {"deposits": [10, 20, 30]}
             assert await guild.state("account/bob") == {"deposits": [5, 6]}
@@ -129,10 +136,11 @@ async def test_the_rights_that_the_manual_names_are_enough(source, redis_url, ta
 
 
 @pytest.mark.timeout(120)
+@pytest.mark.parametrize(("before", "after"), [(1, 1), (3, 2)])
 async def test_backups_under_load_restore_to_exact_counts_and_disturb_nothing(
-    redis_url, redis_server, target, file, tmp_path
+    redis_url, redis_server, target, file, tmp_path, before, after
 ):
-    (spec := tmp_path / "relay.yaml").write_text(FILE)
+    (spec := tmp_path / "relay.yaml").write_text(f"{FILE}shards: {before}")
     keys, rounds, stop = range(10), count(), asyncio.Event()
     # Ballast makes the reading take many calls, between which the worker would commit.
     with redis_server.client() as redis:
@@ -145,16 +153,21 @@ async def test_backups_under_load_restore_to_exact_counts_and_disturb_nothing(
 
     async def exact_count(guild):
         await guild.wait_idle(60)
-        states = [await guild.state(f"{agent}/{key}") for agent in ("first", "last") for key in keys]
-        sent = states[0]["count"]
-        assert states == [{"count": sent, "total": sum(range(sent)), "out_of_order": 0}] * len(states)
+        firsts = [await guild.state(f"first/{key}") for key in keys]
+        assert firsts == [await guild.state(f"last/to-{key}") for key in keys]
+        counts = [state["count"] for state in firsts]
+        assert firsts == [{"count": each, "total": sum(range(each)), "out_of_order": 0} for each in counts]
+        sent = min(counts)
+        assert max(counts) - sent <= (before > 1), (
+            "Only a round of sends to several shards can be cut in two."
+        )
         return sent
 
     with Processes() as processes:
         async with Guild.connect(spec, redis_url) as guild:
             await processes.worker(spec, url=redis_url, ready=False).ready()
             loading = asyncio.create_task(load())
-            await eventually(lambda: guild.state("last/0"))
+            await eventually(lambda: guild.state("last/to-0"))
             leases = redis_server.call("HGETALL", KEY + "leases")
             done = await asyncio.to_thread(run_guild, "backup", "relay", file, url=redis_url)
             stop.set()
@@ -163,8 +176,9 @@ async def test_backups_under_load_restore_to_exact_counts_and_disturb_nothing(
             assert await exact_count(guild) == (sent := next(rounds))
             assert redis_server.call("HGETALL", KEY + "leases") == leases
 
-    done = await asyncio.to_thread(run_guild, "restore", file, url=target.url)
+    done = await asyncio.to_thread(run_guild, "restore", file, "--shards", str(after), url=target.url)
     assert "Restored relay" in done.stdout, done.stderr
+    spec.write_text(f"{FILE}shards: {after}")
     async with Guild.run(spec, target.url) as copy:
         assert 0 < await exact_count(copy) < sent
 
@@ -300,7 +314,7 @@ async def test_nothing_runs_on_a_restore_that_was_cut_off_and_it_can_be_repeated
     records = BackupReader.records
 
     def cut_off(self):
-        yield [b"string", b"once:of-another-backup", b"1"]
+        yield 0, [b"string", b"once:of-another-backup", b"1"]
         yield from islice(records(self), 1000)
         raise InterruptedError
 

@@ -156,7 +156,7 @@ async def test_a_delete_self_that_a_cancel_overtakes_is_taken_back(redis_url, re
         await guild.ask("order/1", Add())
         stalled = asyncio.create_task(guild.ask("order/1", Add(then="delete stall")))
         await reached.wait()
-        [instance] = guild._worker.tenure.agents["order"].scheduler.working
+        [instance] = guild._worker.tenures[0].agents["order"].scheduler.working
         with redis_server.client() as client:  # With no signal, the worker learns of it from its commit.
             client.zadd("guild:{test}:cancelled", {instance.run.head["conv"]: 1e14})
         seen.set()

@@ -50,6 +50,14 @@ async def test_the_books_are_right_after_slot_moves_and_a_planned_failover_of_th
     assert report.faults.keys() == set(kinds)
 
 
+async def test_the_books_are_right_across_shards_after_kills_slot_moves_and_failovers():
+    kinds = ("SIGKILL of a worker", "Cluster slot moving", "failover after a crash")
+    report = await run(Plan(seed=1, topology="shards-wait", faults=3, messages=4000, only=kinds))
+
+    assert not report.problems, report
+    assert report.faults.keys() == set(kinds)
+
+
 async def test_handlers_race_and_leave_memory():
     report = await run(Plan(seed=1, topology="single", faults=0, messages=1500, ways={"race": 1, "wait": 1}))
 

@@ -76,7 +76,7 @@ async def test_a_new_message_type_waits_for_new_code_when_its_sender_is_upgraded
         await guild.send("last/a", Numbered(number=0))
 
         async def is_decided():
-            return old._worker.tenure.agents["last"].scheduler.blocked or await guild.dead_letters()
+            return old._worker.tenures[0].agents["last"].scheduler.blocked or await guild.dead_letters()
 
         await eventually(is_decided)
         assert await guild.dead_letters() == []

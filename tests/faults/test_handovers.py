@@ -78,7 +78,7 @@ async def test_a_cancel_that_meets_a_release_disturbs_no_other_partition(redis_u
             await client.send(f"inn/{SECOND}", Visit(sleep=True))
             queued = await client.send(f"inn/{SECOND}", Visit())
             await eventually(lambda: inn.runs[FIRST] and redis_server.call("HLEN", "guild:{test}:waiting"))
-            tenure = old._worker.tenure
+            tenure = old._worker.tenures[0]
             await eventually(lambda: not tenure.committer.queue)
 
             # The release reaches Redis, and its reply is held up until the worker has heard of the cancel.

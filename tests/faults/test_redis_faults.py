@@ -90,7 +90,7 @@ async def test_a_worker_whose_connections_are_cut_again_and_again_is_unready_and
 ):
     spec = relay_spec(lease=30)
     async with Guild.run(spec, relay.url) as host, Guild.connect(spec, redis_url) as client:
-        tenure = host._worker.tenure
+        tenure = host._worker.tenures[0]
         async with Traffic(client) as traffic:
             for _ in range(5):
                 relay.refuse()
@@ -99,7 +99,7 @@ async def test_a_worker_whose_connections_are_cut_again_and_again_is_unready_and
                 relay.resume()
                 await traffic.flows()
         await eventually(lambda: host._worker.healthy, PATIENCE)
-        assert host._worker.tenure is tenure, "It is the same server, so no handler had to start again."
+        assert host._worker.tenures[0] is tenure, "It is the same server, so no handler had to start again."
 
 
 async def test_a_worker_follows_the_primary_that_becomes_a_replica_during_a_blocked_read():

@@ -94,7 +94,7 @@ async def test_a_commit_that_empties_a_key_is_refused_up_front_while_the_slot_mo
             for message in (Go(), Resume()):
                 await guild.send("main", message)
             await in_hand.wait()
-            await guild._worker.tenure.committer.drain()
+            await guild._worker.tenures[0].committer.drain()
             source = cluster.owner(KEYS.meta)
             # Redis starts a script only if all its keys exist, as they do in a guild that has seen some use.
             await guild.cancel((await guild.publish("news", Note())).conversation_id)
@@ -103,7 +103,7 @@ async def test_a_commit_that_empties_a_key_is_refused_up_front_while_the_slot_mo
             source.call("HSET", KEYS.waiting, "other", "{}")
             move = cluster.begin_move(KEYS.meta)
             go_on.set()
-            await eventually(lambda: guild._worker.tenure.committer._writer.link.failing)
+            await eventually(lambda: guild._worker.tenures[0].committer._writer.link.failing)
             assert source.call("XLEN", KEYS.inbox("peer", 0)) == 0
             await asyncio.to_thread(move.finish)
             await eventually(lambda: len_of(guild, 2), PATIENCE)

@@ -73,7 +73,7 @@ async def test_waiting_handlers_move_to_a_worker_that_joins(redis_url):
         answers = [guild.ask_stream(f"main/{key}", Go(text=key)) for key in keys]
         await eventually(lambda: len(paid) == len(keys))
         async with Guild.run(spec, redis_url) as joined:
-            await eventually(lambda: joined._worker.tenure.agents["main"].partitions)
+            await eventually(lambda: joined._worker.tenures[0].agents["main"].partitions)
             await asyncio.gather(*(guild.send(f"main/{key}", Resume()) for key in keys))
             assert [await answer.result() for answer in answers] == keys
     assert len(started) > len(keys)

@@ -149,7 +149,7 @@ async def test_each_attempt_has_a_span_with_only_the_type_of_its_error(redis_url
 async def test_a_handover_is_no_error_and_the_next_worker_stays_in_the_trace(redis_url, redis_server, spans):
     async def waits():
         async with Guild.run(village(), redis_url) as guild:
-            await eventually(lambda: guild._worker.tenure.agents["mill"].scheduler.blocked, PATIENCE)
+            await eventually(lambda: guild._worker.tenures[0].agents["mill"].scheduler.blocked, PATIENCE)
 
     async with Guild.connect(village(), redis_url) as client:
         await client.send("mill", Trouble(kind="sleep"))

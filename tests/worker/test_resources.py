@@ -96,7 +96,7 @@ async def test_one_resource_outlasts_instances_and_tenures(pool, redis_url, redi
 
     async with Guild.run(shop(pool, Closing), redis_url) as guild:
         await guild.ask("order/1", Read())
-        tenure = guild._worker.tenure
+        tenure = guild._worker.tenures[0]
         with redis_server.client() as client:
             assert not any(
                 "s3cret" in str(client.hgetall(f"guild:{{shop}}:{key}"))
@@ -104,7 +104,7 @@ async def test_one_resource_outlasts_instances_and_tenures(pool, redis_url, redi
             )
             client.flushall()
         await guild.ask("order/2", Read())
-        assert guild._worker.tenure is not tenure
+        assert guild._worker.tenures[0] is not tenure
     entered, *between, left = pool.events
     assert (entered[0], left) == ("enter", ("leave", entered[1]))
     assert set(between) == {("close", None)}

@@ -29,7 +29,7 @@ class Waiter:
 
 
 def loaded(guild):
-    partitions = guild._worker.tenure.agents["main"].partitions.values()
+    partitions = guild._worker.tenures[0].agents["main"].partitions.values()
     return {key for partition in partitions for key in partition.instances}
 
 
@@ -43,7 +43,7 @@ async def test_those_that_have_waited_longest_leave_memory_and_come_back(url):
         gc.collect()
         assert (
             sum(
-                type(each) is Run and each.services is guild._worker.tenure._services
+                type(each) is Run and each.services is guild._worker.tenures[0]._services
                 for each in gc.get_objects()
             )
             == 5
@@ -201,7 +201,7 @@ async def test_a_handler_is_still_listed_as_waiting_after_signals_were_missed(ur
         for text in "ab":
             await guild.send("main", Note(text=text))
             await guild.wait_idle()
-            guild._worker.tenure._look_at_everything()
+            guild._worker.tenures[0]._look_at_everything()
         assert await notes(guild, "main") == ["a", "b"]
 
 

@@ -185,9 +185,9 @@ async def test_a_cancelled_step_leaves_the_line(url):
         await guild.send("main/first", Go())
         await eventually(lambda: bank.now)
         receipt = await guild.send("main/cancelled", Go())
-        await eventually(lambda: guild._worker.tenure.agents["main"].scheduler.blocked)
+        await eventually(lambda: guild._worker.tenures[0].agents["main"].scheduler.blocked)
         await guild.cancel(receipt.conversation_id)
-        await eventually(lambda: not guild._worker.tenure.agents["main"].scheduler.blocked)
+        await eventually(lambda: not guild._worker.tenures[0].agents["main"].scheduler.blocked)
         bank.may_end.set()
         await guild.ask("main/last", Go())
     assert len(bank.began) == 2

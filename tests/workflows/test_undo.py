@@ -110,7 +110,7 @@ async def test_they_wait_for_the_running_step(url, plain):
         receipt = await guild.send("main", Go())
         await eventually(started.is_set)
         await guild.cancel(receipt.conversation_id)
-        await eventually(lambda: receipt.conversation_id in guild._worker.tenure.cancelled)
+        await eventually(lambda: receipt.conversation_id in guild._worker.tenures[0].cancelled)
         await guild.ask("peer", Note(text="meanwhile"))
         may_end.set()
         await guild.wait_idle()

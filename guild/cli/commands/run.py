@@ -35,6 +35,10 @@ def worker(
         list[str] | None,
         typer.Option("--agent", metavar="ID", help="Host only this agent. May be repeated."),
     ] = None,
+    shards: Annotated[
+        list[int] | None,
+        typer.Option("--shard", metavar="N", help="Serve only this shard, counting from 0. May be repeated."),
+    ] = None,
     probe_port: Annotated[
         int | None, _probe_port_option("Serve /healthz, /readyz and /metrics on this port.")
     ] = None,
@@ -42,11 +46,16 @@ def worker(
     url: UrlOption = None,
 ) -> None:
     """Run one worker in this very process, as under systemd or Kubernetes."""
-    loop.run(_work(file, url, agents or None, probe_host, probe_port), log_level="info")
+    loop.run(_work(file, url, agents or None, shards or None, probe_host, probe_port), log_level="info")
 
 
 async def _work(
-    file: str, url: str | None, agents: list[str] | None, probe_host: str, probe_port: int | None
+    file: str,
+    url: str | None,
+    agents: list[str] | None,
+    shards: list[int] | None,
+    probe_host: str,
+    probe_port: int | None,
 ) -> None:
     import asyncio
 
@@ -56,7 +65,7 @@ async def _work(
 
     spec = load_spec(file)
     trace_as_configured(spec.id)
-    guild = Guild.run(spec, url, agents=agents)
+    guild = Guild.run(spec, url, agents=agents, shards=shards)
 
     async def serve() -> None:
         async with AsyncExitStack() as exits:
@@ -141,9 +150,9 @@ async def _supervise(file: str, given_url: str | None, children: list["Child"], 
     async def serve() -> None:
         async with AsyncExitStack() as exits:
             url = await exits.enter_async_context(holding_server(spec, given_url, memory_will_do=alone))
-            connection = None
+            shards = []
             if url != MEMORY:
-                connection = connection_of(await exits.enter_async_context(Guild.connect(spec, url)))
+                shards = connection_of(await exits.enter_async_context(Guild.connect(spec, url))).shards
             elif not alone:
                 raise InvalidValue(
                     "Processes cannot share memory://. Give a server's URL, or run one worker without --http."
@@ -155,7 +164,7 @@ async def _supervise(file: str, given_url: str | None, children: list["Child"], 
             exits.push_async_callback(changes.aclose)
             while True:
                 async with Supervisor(
-                    children, connection, log, env=env, pass_fds=[lifeline], patience=patience
+                    children, shards, log, env=env, pass_fds=[lifeline], patience=patience
                 ) as supervisor:
                     if not reload:
                         raise typer.Exit(await supervisor.wait())

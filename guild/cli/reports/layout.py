@@ -17,7 +17,7 @@ _UNBOUNDED = 10_000
 _COLOURS = {
     "green": ("ok",),
     "yellow": ("retried", "retrying", "undecided", "slow", "warning", "refused", "busy", "expired"),
-    "red": ("failed", "dead", "unhosted", "outdated", "parked", "parks"),
+    "red": ("failed", "dead", "shard", "unhosted", "outdated", "parked", "parks"),
     "cyan": ("waiting", "queued", "delayed"),
 }
 

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from guild.admin.limits import LimitStatus
 from guild.admin.schedules import ScheduleStatus
-from guild.admin.status import AgentStatus, Status, WorkerStatus
+from guild.admin.status import AgentStatus, ShardStatus, Status, WorkerStatus
 from guild.admin.stuck import Stuck
 from guild.cli.reports.layout import (
     BLANK,
@@ -45,6 +45,10 @@ def status_report(status: Status, source: str) -> Report:
     yield table(("AGENT", *_NUMBERS), (_agent(agent, status.at) for agent in status.agents), numbers=_NUMBERS)
     if status.sampled:
         yield line("There are too many to count by agent, so WAITING and DEAD may be too low.", "dim")
+    if status.shards:
+        yield BLANK
+        columns = ("SHARD", "WORKERS", "BACKLOG", "OUTBOX BYTES", "OLDEST")
+        yield table(columns, (_shard(shard, status.at) for shard in status.shards), numbers=columns[1:])
     if status.limits:
         yield BLANK
         yield table(("LIMIT", "RUNNING", "RATE", "WAITING"), map(_limit, status.limits), numbers=("WAITING",))
@@ -101,6 +105,19 @@ def _agent(agent: AgentStatus, now: datetime) -> list[Text]:
         _number(agent.handled),
         _number(agent.failures, "yellow"),
         _number(agent.dead_letters, "red"),
+    ]
+
+
+def _shard(shard: ShardStatus, now: datetime) -> list[Text]:
+    if not shard.reachable:
+        return [line(f"{shard.number} (away)", "red"), *[line("-", "dim")] * 4]
+    oldest_at = min((outbox.oldest_at for outbox in shard.outboxes), default=None)
+    return [
+        line(str(shard.number)),
+        line(str(shard.workers), "" if shard.workers else "red"),
+        _number(shard.backlog),
+        _number(sum(outbox.bytes for outbox in shard.outboxes)),
+        line(between(oldest_at, now)) if oldest_at else line("-", "dim"),
     ]
 
 

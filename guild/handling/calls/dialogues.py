@@ -2,9 +2,13 @@
 
 Both sides share one record of the session in Redis. A move is checked against that record, and is
 committed only if the record is still the same.
+
+The record is in the responder's shard. An initiator in another shard commits its move to an outbox, has it
+carried, and then looks for the move's *receipt* beside the record. A later run looks there too.
 """
 
 import asyncio
+from collections.abc import Iterable
 from typing import Any
 
 import orjson
@@ -12,11 +16,13 @@ import orjson
 from guild.core.codec import plain_json
 from guild.core.dialogues import BoundDialogue, DialogueProtocol, Node, Role
 from guild.core.durations import Duration, milliseconds
+from guild.core.envelope import SessionMove
 from guild.core.errors import DefinitionError, DialogueClosed, DialogueError, StaleMove
 from guild.core.ids import AgentId, check_name
 from guild.core.messages import DATA, decode, encode
 from guild.core.protocols import Protocol
 from guild.core.sessions import Move, Session, SessionRecord, after_move, choose_edge, other
+from guild.core.shards import shard_of
 from guild.handling.calls.asking import speakers
 from guild.handling.calls.cancelling import cancelled_in_turn
 from guild.handling.checkpoints import Checkpoints
@@ -33,7 +39,7 @@ async def enter(checkpoints: Checkpoints) -> Session:
     move, peer = head["move"], AgentId.from_str(head["sender"])
     dialogue = checkpoints.instance.actor.blueprint.protocols.get(move["dialogue"])
     session = _Session(checkpoints, dialogue, move["session"], move["to"], peer)
-    record = await _read_record(checkpoints, move["session"])
+    record = await _read_record(checkpoints, session.id, [session._shard])
     session._stands_at(record.node if record else move["node"], is_open=bool(record and record.open))
     return session
 
@@ -65,7 +71,7 @@ async def start(
     if new:
         await _check_peer(checkpoints.services.catalog, dialogue, peer)
     session = _Session(checkpoints, dialogue, outbox.id_of(entry.slot), "initiator", peer)
-    await session._move(entry, message, opening)
+    await session._move(entry, message, opening, new=new)
     return session
 
 
@@ -78,7 +84,8 @@ async def start_with_all(
 
 async def resume(checkpoints: Checkpoints, session_id: str) -> Session:
     instance = checkpoints.instance
-    record = await _read_record(checkpoints, check_name(session_id, "session id"))
+    everywhere = range(checkpoints.services.reads.shards)
+    record = await _read_record(checkpoints, check_name(session_id, "session id"), everywhere)
     if record is None:
         raise DialogueClosed(f"The session {session_id} has expired, or never existed.")
     role = next((role for role, side in record.sides.items() if side == instance.address), None)
@@ -92,8 +99,10 @@ async def resume(checkpoints: Checkpoints, session_id: str) -> Session:
 
 @cancelled_in_turn
 async def _send(checkpoints: Checkpoints, session: "_Session", message: object) -> None:
-    entry, _ = await checkpoints.recall("move", session.id, values.digest_of(type(message).__name__, message))
-    await session._move(entry, message, None)
+    entry, new = await checkpoints.recall(
+        "move", session.id, values.digest_of(type(message).__name__, message)
+    )
+    await session._move(entry, message, None, new=new)
 
 
 async def _check_peer(catalog: Catalog, dialogue: BoundDialogue, peer: AgentId) -> None:
@@ -108,10 +117,15 @@ async def _check_peer(catalog: Catalog, dialogue: BoundDialogue, peer: AgentId) 
     )
 
 
-async def _read_record(checkpoints: Checkpoints, session_id: str) -> SessionRecord | None:
+async def _read_record(
+    checkpoints: Checkpoints, session_id: str, shards: Iterable[int]
+) -> SessionRecord | None:
     async def look() -> str:
-        (record,) = await checkpoints.services.reads.session_fields(session_id, "record")
-        return (record or b"").decode()
+        reads = [checkpoints.services.reads.session_fields(shard, session_id, "record") for shard in shards]
+        for read in asyncio.as_completed(reads):
+            if record := (await read)[0]:
+                return record.decode()
+        return ""
 
     written = await checkpoints.remember("session", session_id, look)
     return SessionRecord.model_validate_json(written) if written else None
@@ -126,13 +140,15 @@ class _Session(Session):
         self.peer = peer
         self._checkpoints = checkpoints
         self._dialogue = dialogue
+        self._responder = peer if role == "initiator" else AgentId.from_str(checkpoints.instance.address)
+        self._shard = shard_of(self._responder.key, checkpoints.services.reads.shards)
 
     def __repr__(self) -> str:
         return f"<Session {self.id} with {self.peer} at {self.state}>"
 
     async def history(self) -> list[Move]:
         async def look() -> list[Any]:
-            return list(map(orjson.loads, await self._checkpoints.services.reads.moves(self.id)))
+            return list(map(orjson.loads, await self._checkpoints.services.reads.moves(self._shard, self.id)))
 
         classes = self._bound.messages
         return [
@@ -156,13 +172,14 @@ class _Session(Session):
         self.state = next((each for each in nodes if each == node), None) or Node(str(node))
         self.open = is_open
 
-    async def _move(self, entry: Entry, message: object, opening: SessionRecord | None) -> None:
+    async def _move(self, entry: Entry, message: object, opening: SessionRecord | None, *, new: bool) -> None:
         checkpoints, journal = self._checkpoints, self._checkpoints.journal
         while entry.slot not in journal.outcomes:
             await journal.until_replayed(entry)
             try:
                 with journal.turns.working():
-                    await self._try_move(entry, message, opening)
+                    if new or not await self._settle_by_receipt(entry):
+                        await self._try_move(entry, message, opening)
             except DialogueError as error:
                 journal.add(entry)
                 journal.settle(entry, values.RAISED, *values.write_error(error, checkpoints.outbox.settings))
@@ -178,13 +195,26 @@ class _Session(Session):
         node, is_open = orjson.loads(outcome.body)
         self._stands_at(node, is_open=is_open)
 
+    async def _read(self, *fields: str) -> list[bytes | None]:
+        """Fields of the session, once all that this side has done has reached it."""
+        services = self._checkpoints.services
+        await self._checkpoints.instance.changes.drain()
+        if services.courier and self._shard != services.reads.shard:
+            await services.courier.persevere(services.reads.shard, self._shard)
+        return await services.reads.session_fields(self._shard, self.id, *fields)
+
+    async def _settle_by_receipt(self, entry: Entry) -> bool:
+        """Gives the entry its outcome, if its move has been made from another shard."""
+        (receipt,) = await self._read(f"made:{entry.slot}")
+        message_id, _, outcome = (receipt or b"").partition(b" ")
+        if made := message_id.decode() == self._checkpoints.outbox.id_of(entry.slot):
+            self._checkpoints.journal.settle(entry, DATA, outcome)
+        return made
+
     async def _look(self, name: str) -> tuple[bytes, int]:
         """The stored record, and the number of the latest move that this side has handled."""
         checkpoints = self._checkpoints
-        await checkpoints.instance.changes.drain()
-        written, seen = await checkpoints.services.reads.session_fields(
-            self.id, "record", f"seen:{self.role}"
-        )
+        written, seen = await self._read("record", f"seen:{self.role}")
         if written is None:
             raise DialogueClosed(f"This session of {self._bound.name!r} has expired, so {name} was not sent.")
         incoming = checkpoints.delivery.head.get("move")
@@ -217,23 +247,26 @@ class _Session(Session):
             "to": other(role),
         }
         outcome = Outcome(checkpoints.now_ms(), DATA, plain_json([after.node, after.open]))
-        logged = orjson.dumps([after.moves, edge.name, role, head["sender"], body.decode()])
+        move = SessionMove(
+            responder=str(self._responder),
+            to=str(self.peer),
+            before=written.decode(),
+            after=after.model_dump_json(),
+            logged=orjson.dumps([after.moves, edge.name, role, head["sender"], body.decode()]).decode(),
+            idle_ms=before.idle_ms,
+        )
+        if self._shard != checkpoints.services.reads.shard:
+            move["receipt"] = f"made:{entry.slot}", f"{head['id']} {outcome.body.decode()}"
         guard = 0
 
         def make_move(batch: Batch) -> None:
             nonlocal guard
-            key = batch.keys.session(self.id)
-            with batch.if_equal(key, "record", written) as guard:
-                batch.put(key, "record", after.model_dump_json())
-                batch.stamp(key, "active")
-                batch.push(batch.keys.moves(self.id), logged, batch.settings.dialogue_history)
-                batch.deliver(self.peer.type, self.peer.key, head, body)
-                checkpoints.write(outcome.to_fields(entry.slot))(batch)
-                if opening:
-                    batch.schedule(f"session:{self.id}", opening.idle_ms, "session", session=self.id)
+            guard = batch.make_move(move, head, body, checkpoints.write(outcome.to_fields(entry.slot)))
 
         failed_guards = await checkpoints.commit(await checkpoints.snapshot(), entry, make_move)
-        if str(guard) not in failed_guards:
+        if "receipt" in move:
+            made = await self._settle_by_receipt(entry)
+        elif made := str(guard) not in failed_guards:
             checkpoints.journal.resolve(entry, outcome)
-        elif opening:
+        if opening and not made:
             raise DialogueError(f"The session {self.id} exists already.")

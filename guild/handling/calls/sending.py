@@ -67,23 +67,23 @@ async def send(
 
         outbox.effects.append(deliver)
         if detach or delay_ms:
-            await _wait_for_room(outbox, target.type)
+            await _wait_for_room(outbox, target)
     return message_id
 
 
-async def _wait_for_room(outbox: Outbox, agent_id: str) -> None:
+async def _wait_for_room(outbox: Outbox, to: AgentId) -> None:
     """Keep the handler, and so its commit, waiting while the recipient's backlog is full.
 
     An agent must be able to work off its own backlog. So a message may put one more in its own place, and one
     from outside may add any number.
     """
-    backlogs, agent = outbox.services.backlogs, outbox.services.catalog.directory[agent_id]
-    if agent_id == outbox.address.partition("/")[0]:
+    backlogs, agent = outbox.services.backlogs, outbox.services.catalog.directory[to.type]
+    if to.type == outbox.address.partition("/")[0]:
         outbox.own_work += 1
         if outbox.own_work == 1 or "sender" not in outbox.head:
             return
     if backlogs and not agent.proxy:
-        await backlogs.make_room(agent)
+        await backlogs.make_room(agent, to.key)
 
 
 def publish(

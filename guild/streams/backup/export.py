@@ -1,45 +1,52 @@
-"""Reads a guild as it is at one moment, by pausing its writes.
+"""Reads a guild as it is at one moment, by pausing the writes of all its shards.
 
 The pause lasts only a few seconds unless it is renewed, and it is renewed only as the reading goes on. So a
 backup that is killed or stuck cannot hold the guild up.
 """
 
 import asyncio
-import secrets
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from time import monotonic
 
 from guild.core.directory import AgentInfo, WorkerInfo
 from guild.core.envelope import BASE_FORMAT
 from guild.core.errors import BrokerError, GuildError
-from guild.streams.backup.records import Record, stored_keys
+from guild.streams.backup.file import BackupWriter
+from guild.streams.backup.records import stored_keys
 from guild.streams.broker import Broker, as_dict
 
 PAUSE_MS = 3000
 
 
-async def export(broker: Broker, write: Callable[[list[Record]], None]) -> int:
-    """Pass all of a guild's records to `write`, and return Redis's time in ms at the end.
+async def export(
+    shards: Sequence[Broker],
+    backup: BackupWriter,
+    pause_ids: Sequence[str],
+    empty_outboxes: Callable[[], Awaitable[None]],
+) -> int:
+    """Write all of a guild's records, and return Redis's time in ms at the end.
 
-    If this raises, the records are not consistent. The broker must be pinned to one server.
+    If this raises, the records are not consistent. Each broker must be pinned to one server. A writer whose
+    id is in `pause_ids` may write to that shard during the pause, so that the outboxes can be emptied.
     """
-    await _refuse_old_workers(broker)
-    pause = _Pause(broker)
+    await _refuse_old_workers(shards[0])
+    pause = _Pause(shards, pause_ids)
     try:
         await pause.take()
-        before = await _footprint(broker)
-        async for keys in stored_keys(broker):
-            await pause.keep()
-            cursor = b""
-            while keys:
-                page = broker.script("export", [key.decode() for key in keys], [cursor])
-                records, finished, cursor = await broker.call(*page)
-                del keys[:finished]
-                write(records)
-                await pause.keep()
-        after = await _footprint(broker)
-        await _refuse_old_workers(broker)
+        emptying = asyncio.ensure_future(empty_outboxes())
+        try:
+            while not (await asyncio.wait([emptying], timeout=PAUSE_MS / 10_000))[0]:
+                await pause.renew()
+            await emptying
+        finally:
+            emptying.cancel()
+        before = await asyncio.gather(*map(_footprint, shards))
+        for broker in shards:
+            backup.begin_shard(broker.keys.shard)
+            await _export_shard(broker, backup, pause)
+        after = await asyncio.gather(*map(_footprint, shards))
+        await _refuse_old_workers(shards[0])
         ended_ms = await pause.renew()
     finally:
         await pause.end()
@@ -51,10 +58,21 @@ async def export(broker: Broker, write: Callable[[list[Record]], None]) -> int:
     return ended_ms
 
 
+async def _export_shard(broker: Broker, backup: BackupWriter, pause: "_Pause") -> None:
+    async for keys in stored_keys(broker):
+        await pause.keep()
+        cursor = b""
+        while keys:
+            page = broker.script("export", [key.decode() for key in keys], [cursor])
+            records, finished, cursor = await broker.call(*page)
+            del keys[:finished]
+            backup.write(records)
+            await pause.keep()
+
+
 class _Pause:
-    def __init__(self, broker: Broker) -> None:
-        self._broker = broker
-        self._id = secrets.token_hex(8)
+    def __init__(self, shards: Sequence[Broker], ids: Sequence[str]) -> None:
+        self._pauses = list(zip(shards, ids, strict=True))
         self._renewed_at = monotonic()
 
     async def take(self) -> None:
@@ -79,11 +97,15 @@ class _Pause:
             await self._run("end")
 
     async def _run(self, action: str) -> int | None:
-        broker, self._renewed_at = self._broker, monotonic()
-        now_ms: int | None = await broker.call(
-            *broker.script("pause", (broker.keys.meta,), (self._id, action, PAUSE_MS))
+        """The latest of the shards' times, or None unless every shard's pause is this backup's."""
+        self._renewed_at = monotonic()
+        times = await asyncio.gather(
+            *(
+                broker.call(*broker.script("pause", (broker.keys.meta,), (pause_id, action, PAUSE_MS)))
+                for broker, pause_id in self._pauses
+            )
         )
-        return now_ms
+        return None if None in times else int(max(times))
 
 
 async def _refuse_old_workers(broker: Broker) -> None:

@@ -1,7 +1,8 @@
 """The backup file: a gzip stream of arrays in Redis's protocol, which holds any bytes.
 
-The first array names the file's version, the storage format and the guild. Records follow, and the last
-array has the time at which the backup was taken. gzip's checksum covers them all.
+The first array names the file's version, the storage format and the guild. Records follow, those of each
+shard behind an array with its number. The last array has the time at which the backup was taken. gzip's
+checksum covers them all.
 """
 
 import gzip
@@ -18,11 +19,11 @@ import hiredis
 from guild.core.envelope import FORMAT
 from guild.core.errors import GuildError, InvalidValue
 from guild.core.ids import check_name
-from guild.streams.backup.records import COMMANDS, Record
+from guild.streams.backup.records import COMMANDS, Placed, Record
 from guild.streams.wire import pack
 
 VERSION = 1
-_MAGIC, _END = b"guild-backup", b"end"
+_MAGIC, _SHARD, _END = b"guild-backup", b"shard", b"end"
 
 
 class BackupWriter:
@@ -32,6 +33,9 @@ class BackupWriter:
 
     def write(self, records: list[Record]) -> None:
         self._stream.write(pack([tuple(record) for record in records]))
+
+    def begin_shard(self, shard: int) -> None:
+        self.write([[_SHARD, b"%d" % shard]])
 
     def finish(self, taken_ms: int) -> None:
         self.write([[_END, b"%d" % taken_ms]])
@@ -64,6 +68,7 @@ class BackupReader:
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
+        self.shards = 1
         arrays = _arrays(file)
         match next(arrays, None):
             case [magic, bytes(version), bytes(stored_format), bytes(guild_id), *_] if magic == _MAGIC:
@@ -76,6 +81,8 @@ class BackupReader:
             match array:
                 case [bytes(kind), bytes(), *_] if kind in COMMANDS:
                     pass
+                case [kind, bytes(shard)] if kind == _SHARD:
+                    self.shards = int(shard) + 1
                 case [kind, bytes(taken_ms)] if kind == _END and next(arrays, None) is None:
                     self.taken_ms = int(taken_ms)
                     return
@@ -83,8 +90,13 @@ class BackupReader:
                     raise ValueError("it holds an unknown record")
         raise ValueError("its end is missing")
 
-    def records(self) -> Iterator[Record]:
-        return (array for array in _arrays(self._file) if array[0] in COMMANDS)
+    def records(self) -> Iterator[Placed]:
+        shard = 0
+        for array in _arrays(self._file):
+            if array[0] == _SHARD:
+                shard = int(array[1])
+            elif array[0] in COMMANDS:
+                yield shard, array
 
 
 @contextmanager

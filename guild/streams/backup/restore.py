@@ -1,17 +1,18 @@
 """Writes a backup's records into an empty guild.
 
 Until the last step, `meta` has a format that every release refuses, so nothing can run on a part of a guild.
+The first shard is closed first and opened last, since every process starts there.
 """
 
 import asyncio
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain
 
 from guild.core.envelope import BASE_FORMAT
 from guild.core.errors import BrokerError
 from guild.core.settings import MIB
-from guild.streams.backup.records import COMMANDS, Record, stored_keys
+from guild.streams.backup.records import COMMANDS, Placed, Record, stored_keys
 from guild.streams.broker import RESTORING, Broker, as_dict
 
 _MOST_VALUES = 4000
@@ -20,31 +21,36 @@ _MOST_LAG_MS = 5000
 _NOT_RESTORED = (b"generation", b"version", b"restored", b"pause", b"rings:signals", b"rings:news")
 
 
-async def restore(broker: Broker, records: Iterable[Record], taken_ms: int) -> None:
-    """`taken_ms` is the source's time at the end of the backup. The broker must be pinned to one server."""
-    await _await_clock(broker, taken_ms)
-    if await broker.call("HGET", broker.keys.meta, "format") != b"%d" % RESTORING:
-        async for keys in stored_keys(broker):
-            if keys:
-                raise _not_empty(broker)
-    steps, prefix = _Steps(broker), broker.keys.prefix
-    await steps.flush()
-    async for keys in stored_keys(broker):
-        for key in keys:
-            if key.decode() != broker.keys.meta:
-                await steps.add([b"clear", key[len(prefix) :]])
-    meta: dict[bytes, bytes] = {}
-    for record in records:
+async def restore(shards: Sequence[Broker], records: Iterable[Placed], taken_ms: int) -> None:
+    """`taken_ms` is the source's time at the end of the backup. Each broker must be pinned to one server."""
+    unfinished = await _is_restoring(shards[0])
+    for broker in shards:
+        await _await_clock(broker, taken_ms)
+        if not unfinished:
+            async for keys in stored_keys(broker):
+                if keys:
+                    raise _not_empty(broker)
+    steps = list(map(_Steps, shards))
+    for each in steps:
+        await each.begin(unfinished)
+    metas: list[dict[bytes, bytes]] = [{} for _ in shards]
+    for shard, record in records:
         if record[1] == b"meta":
-            meta |= as_dict(record[2:])
+            metas[shard] |= as_dict(record[2:])
         else:
-            await steps.add(record)
-    stored_format = meta.pop(b"format", b"%d" % BASE_FORMAT)
-    for field, value in meta.items():
-        if field not in _NOT_RESTORED:
-            await steps.add([b"hash", b"meta", field, value])
-    await steps.add([b"hash", b"meta", b"format", stored_format, b"version", secrets.token_hex(8).encode()])
-    await steps.flush()
+            await steps[shard].add(record)
+    version = secrets.token_hex(8).encode()
+    for each, meta in reversed(list(zip(steps, metas, strict=True))):
+        stored_format = meta.pop(b"format", b"%d" % BASE_FORMAT)
+        for field, value in meta.items():
+            if field not in _NOT_RESTORED:
+                await each.add([b"hash", b"meta", field, value])
+        await each.add([b"hash", b"meta", b"format", stored_format, b"version", version])
+        await each.flush()
+
+
+async def _is_restoring(broker: Broker) -> bool:
+    return bool(await broker.call("HGET", broker.keys.meta, "format") == b"%d" % RESTORING)
 
 
 class _Steps:
@@ -56,9 +62,24 @@ class _Steps:
         self._number = 0
         self._clear()
 
+    async def begin(self, unfinished: bool) -> None:
+        """Close the shard, and remove what an `unfinished` restore has left in it."""
+        broker = self._broker
+        if unfinished and broker.keys.shard:
+            await broker.call("UNLINK", broker.keys.meta)
+        await self.flush()
+        async for keys in stored_keys(broker):
+            for key in keys:
+                if key.decode() != broker.keys.meta:
+                    await self.add([b"clear", broker.keys.name_of(key.decode()).encode()])
+
     async def add(self, record: Record) -> None:
         kind, name, *values = record
         if kind == b"zset":
+            if name.startswith(b"kept-for:"):  # Its members are keys, which may have been another shard's.
+                values[::2] = [
+                    self._broker.keys.prefix.encode() + key.partition(b"}:")[2] for key in values[::2]
+                ]
             values.reverse()  # Each score goes before its member.
         elif kind == b"emptied":
             values += (b"", b"")  # Only an entry can make a stream.
@@ -100,8 +121,10 @@ async def _await_clock(broker: Broker, taken_ms: int) -> None:
 
 
 def _not_empty(broker: Broker) -> BrokerError:
+    others = f" or guild:{{{broker.keys.guild_id}#*" if broker.keys.shards > 1 else ""
+    pattern = f"guild:{{{broker.keys.guild_id}}}:*{others}"
     return BrokerError(
         f"Redis at {broker.connector.location} already holds this guild, so nothing was written. Restore "
         f"to another server or database, or stop the guild's workers and clients and delete the keys that "
-        f"match {broker.keys.prefix}* first."
+        f"match {pattern} first."
     )

@@ -9,9 +9,16 @@ from guild.streams.broker import Broker, as_dict
 class WorkerReads:
     """A method that returns a future has queued its read already, so reads keep the order of the calls."""
 
-    def __init__(self, broker: Broker) -> None:
+    def __init__(self, broker: Broker, shards: Sequence[Broker] | None = None) -> None:
+        """All is read from `broker` but sessions, which may be in another of the `shards`."""
+        self.shard, self.shards = broker.keys.shard, broker.keys.shards
         self._broker = broker
+        self._brokers = shards or {self.shard: broker}
         self._keys = broker.keys
+
+    @property
+    def seems_down(self) -> bool:
+        return self._broker.seems_down
 
     def states(self, state_key: str, instance_keys: Sequence[str]) -> asyncio.Future[list[bytes | None]]:
         return self._broker.call("HMGET", state_key, *instance_keys)
@@ -54,11 +61,13 @@ class WorkerReads:
     def journal_fields(self, journal_id: str, fields: Sequence[str]) -> asyncio.Future[list[bytes | None]]:
         return self._broker.call("HMGET", self._keys.journal(journal_id), *fields)
 
-    def session_fields(self, session_id: str, *fields: str) -> asyncio.Future[list[bytes | None]]:
-        return self._broker.call("HMGET", self._keys.session(session_id), *fields)
+    def session_fields(self, shard: int, session_id: str, *fields: str) -> asyncio.Future[list[bytes | None]]:
+        broker = self._brokers[shard]
+        return broker.call("HMGET", broker.keys.session(session_id), *fields)
 
-    def moves(self, session_id: str) -> asyncio.Future[list[bytes]]:
-        return self._broker.call("LRANGE", self._keys.moves(session_id), 0, -1)
+    def moves(self, shard: int, session_id: str) -> asyncio.Future[list[bytes]]:
+        broker = self._brokers[shard]
+        return broker.call("LRANGE", broker.keys.moves(session_id), 0, -1)
 
     async def cancelled_conversations(self) -> set[str]:
         return {each.decode() async for each, _ in self._broker.scan(self._keys.cancelled, "ZSCAN")}

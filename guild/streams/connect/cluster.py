@@ -1,6 +1,5 @@
-"""Asks the nodes of a Cluster which of them serves a guild."""
+"""Asks the nodes of a Cluster which of them serves a slot."""
 
-from binascii import crc_hqx
 from typing import Any, NamedTuple
 
 from guild.streams.connect.dialing import dial
@@ -8,7 +7,6 @@ from guild.streams.connect.refusals import Rejection, explain
 from guild.streams.connect.urls import Address, Location
 from guild.streams.wire import ReplyError
 
-_SLOTS = 16384
 _SEED_TIMEOUT = 1.0
 
 
@@ -21,35 +19,34 @@ class Node(NamedTuple):
 class ClusterMap:
     """The nodes that are known: those in the URL, and those that the latest answer named."""
 
-    def __init__(self, location: Location, key_prefix: str) -> None:
+    def __init__(self, location: Location) -> None:
         self._access = location.access
-        self._slot = crc_hqx(key_prefix.partition("{")[2].partition("}")[0].encode(), 0) % _SLOTS
         self._nodes = self._listed = tuple(map(Node, location.addresses))
 
-    async def primary(self, timeout: float) -> Node:
+    async def primary(self, slot: int, timeout: float) -> Node:
         failures: list[OSError] = []
         for node in self._nodes:
             # Whatever happens, ask another one next time: this one's view may be out of date.
             self._nodes = (*(other for other in self._nodes if other != node), node)
             try:
-                return await self._ask(node, min(timeout, _SEED_TIMEOUT))
+                return await self._ask(node, slot, min(timeout, _SEED_TIMEOUT))
             except OSError as error:
                 failures.append(error)
         raise max(failures, key=lambda failure: isinstance(failure, Rejection))
 
-    async def _ask(self, asked: Node, timeout: float) -> Node:
+    async def _ask(self, asked: Node, slot: int, timeout: float) -> Node:
         question = [("CLUSTER", "SLOTS")]
         wire, (ranges,) = await dial(asked.address, self._access, question, timeout, name=asked.hostname)
         wire.close()
         if isinstance(ranges, ReplyError):
             raise Rejection(f"does not name its nodes: {explain(ranges)}")
         for first, last, owner, *_ in ranges:
-            if first <= self._slot <= last:
+            if first <= slot <= last:
                 named = [_node(each, asked) for _, _, *shard in ranges for each in shard]
                 kept = [node for node in self._nodes if node in self._listed or node in named]
                 self._nodes = tuple(dict.fromkeys([*kept, *named]))
                 return _node(owner, asked)
-        raise Rejection(f"has no node for slot {self._slot}. Assign it, with `redis-cli --cluster fix`.")
+        raise Rejection(f"has no node for slot {slot}. Assign it, with `redis-cli --cluster fix`.")
 
 
 def _node(entry: list[Any], asked: Node) -> Node:

@@ -1,11 +1,14 @@
 """Finds the primary that holds a guild, and opens connections to it."""
 
+from copy import copy
+
 from guild.core.errors import BrokerError
 from guild.streams.connect.cluster import ClusterMap
 from guild.streams.connect.dialing import dial
 from guild.streams.connect.refusals import Rejection, explain
 from guild.streams.connect.sentinels import SentinelWatch
 from guild.streams.connect.urls import Address, Location
+from guild.streams.keys import slot_of
 from guild.streams.wire import Command, ReplyError, SocketWire, Wire
 
 
@@ -14,13 +17,22 @@ class Connector:
 
     def __init__(self, location: Location, key_prefix: str) -> None:
         self.location = location
-        self._cluster = ClusterMap(location, key_prefix) if location.kind == "cluster" else None
+        self._key_prefix = key_prefix
+        self._cluster = ClusterMap(location) if location.kind == "cluster" else None
         self._sentinels = SentinelWatch(location) if location.kind == "sentinel" else None
         self._memory = None
         if location.kind == "memory":
             from guild.streams.memory import MemoryServer
 
             self._memory = MemoryServer.named(location.name)
+
+    def for_shard(self, key_prefix: str) -> "Connector":
+        """The connector for another of the guild's shards. It closes with this one."""
+        if not self._cluster:
+            return self
+        other = copy(self)
+        other._key_prefix = key_prefix
+        return other
 
     def close(self) -> None:
         self._memory = None
@@ -38,7 +50,7 @@ class Connector:
                 raise BrokerError("The guild is closed.")
             return self._memory.connect(), "memory"
         if self._cluster:
-            node = await self._cluster.primary(timeout)
+            node = await self._cluster.primary(slot_of(self._key_prefix.partition("{")[2][:-2]), timeout)
             return await self._open(node.address, timeout, node.hostname)
         if not self._sentinels:
             return await self._open(next(iter(self.location.addresses), self.location.name), timeout)

@@ -2,7 +2,7 @@
 -- Changes the directory, if nobody else has since it was read.
 --
 -- KEYS     meta, directory, signals, then the keys that must hold nothing
--- ARGV     the version read, the new version, format, the guild's description,
+-- ARGV     the version read, the new version, format, the guild's description, a new generation,
 --          then pairs of agent id and `AgentInfo` ("" removes it)
 -- Returns  "ok", "stale", or a key that should have held nothing
 --include check_types
@@ -23,10 +23,10 @@ for i = 4, #KEYS - 1 do
 end
 
 -- Versions and generations are random, so that none repeats after Redis has lost writes.
-redis.call('HSETNX', meta, 'generation', ARGV[2])
+redis.call('HSETNX', meta, 'generation', ARGV[5])
 redis.call('HSETNX', meta, 'format', ARGV[3])
 redis.call('HSET', meta, 'version', ARGV[2], 'about', ARGV[4])
-for i = 5, #ARGV, 2 do
+for i = 6, #ARGV, 2 do
   if ARGV[i + 1] == '' then
     redis.call('HDEL', directory, ARGV[i])
   else

@@ -17,7 +17,8 @@ from guild.handling.mailbox import Delivery, Mailbox
 from guild.handling.results import FORGOTTEN, Finished, Parked, Retry
 from guild.outbound.batch import Effect
 from guild.outbound.clock import Clock
-from guild.worker.partitions.committer import Change, Committer, save_progress
+from guild.worker.partitions.commits import Change, save_progress
+from guild.worker.partitions.committer import Committer
 from guild.worker.partitions.inbox import Inbox
 
 
@@ -61,7 +62,11 @@ class Changes:
         return change.done
 
     async def drain(self) -> None:
-        await self._committer.drain()
+        if self._committer.queue:
+            change = Change(listener=self, done=asyncio.get_running_loop().create_future())
+            self._add(change)
+            assert change.done
+            await change.done
 
     def save_progress(self, delivery: Delivery) -> Effect:
         return save_progress(self._inbox, delivery)
@@ -71,7 +76,7 @@ class Changes:
     def finish(self, delivery: Delivery, result: Finished, started: float, *, in_turn: bool = True) -> None:
         head = delivery.head
         if "control" in head or "move" in head:
-            result.effects.append(bookkeeping(head, self._inbox.agent_id))
+            result.effects.append(bookkeeping(head, self._inbox.agent_id, self._key))
         if ttl := self._actor.state_ttl:
             self._keep_for(ttl, delivery, result)
         change = self._change(delivery, result.effects, result.state, delivery)

@@ -1,68 +1,33 @@
-"""Builds the commits. One script call takes all that handlers have finished, while the next ones run.
+"""Makes the commits, which `commits.py` builds. One script call takes all that handlers have
+finished, while the next ones run.
 
 The committer knows a change only as data, and a listener with two callbacks. Invariants:
-- Changes reach Redis in the order they were queued, and one batch is in flight at a time.
+- Changes reach Redis in the order they were queued, and one batch is in flight at a time. Only those
+  of different instances can pass each other, while an outbox is full.
 - An instance's next handler may build on a change that is still queued. So a change is never
   dropped alone: those of the same instance behind it are refused with it.
 - Redis refuses a batch whole. If the refusal means that this worker's view is wrong, `run` raises.
 """
 
 import asyncio
-from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
-import orjson
-
-from guild.core.settings import MIB
-from guild.handling.mailbox import Delivery
 from guild.handling.observer import Observer
-from guild.handling.results import FORGOTTEN
-from guild.outbound.batch import Batch, Effect
+from guild.outbound.batch import Batch
 from guild.outbound.catalog import Catalog
-from guild.outbound.removal import remove_instance
-from guild.streams.broker import entry_order
+from guild.outbound.forwarding import batch_class_for
 from guild.streams.connect.refusals import wrong_type
 from guild.streams.keys import Keys
 from guild.streams.link import ServerChanged
 from guild.streams.pipeline import settle
-from guild.streams.writer import Fence, Writer
-from guild.worker.partitions.inbox import Inbox
+from guild.streams.writer import Writer
+from guild.worker.partitions.commits import Change, ChangeListener, build_commit
+from guild.worker.partitions.holdback import LOOK_EVERY, Holdback
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
-
-_MOST_CHANGES, _MOST_BYTES = 2048, 4 * MIB
-
-
-class ChangeListener(Protocol):
-    def committed(self) -> None: ...
-
-    def refused(self, changes: "list[Change]") -> None:
-        """Gets a change that cannot be committed, and all its later ones."""
-
-
-@dataclass(eq=False, slots=True)
-class Change:
-    """Writes that belong together."""
-
-    effects: Sequence[Effect] = ()
-    inbox: Inbox | None = None
-    """Its partition's lease must still be held."""
-    conversation: str | None = None
-    """It must not have been cancelled."""
-    listener: ChangeListener | None = None
-    """Set when later changes of the same listener build on this one."""
-    removes: Delivery | None = None
-    key: str = ""
-    """The instance that `state` belongs to."""
-    state: bytes | None = None
-    state_before: bytes | None = None
-    row: tuple[Any, ...] | None = None
-    """For the handled log, in the order of its `LOG_COLUMNS`."""
-    done: asyncio.Future[list[str]] | None = None
-    """Gets the batch's failed guards."""
 
 
 class Committer:
@@ -74,6 +39,7 @@ class Committer:
         observer: Observer | None,
         log: "FilteringBoundLogger",
         *,
+        holdback: Holdback | None,
         on_batch: Callable[[], None],
         on_cancelled: Callable[[set[str]], None],
     ) -> None:
@@ -87,6 +53,8 @@ class Committer:
         self._keys = keys
         self._catalog = catalog
         self._observer = observer
+        self._batch_class = (observer and observer.batch_class) or batch_class_for(keys)
+        self._holdback = holdback
         self._on_batch = on_batch
         self._on_cancelled = on_cancelled
         self._wanted = asyncio.Event()
@@ -95,7 +63,7 @@ class Committer:
         """Queue a change. One for a partition that is being released is dropped, which gives False."""
         if change.inbox and change.inbox.closed:
             return False
-        if not self.queue:
+        if self._holdback or not self.queue:
             self._wanted.set()
         self.queue.append(change)
         return True
@@ -117,25 +85,36 @@ class Committer:
             while self.queue:
                 await self._commit_some()
 
+    def _new_batch(self) -> Batch:
+        return self._batch_class(self._keys, self._catalog.directory, self._catalog.settings, strict=False)
+
     async def _commit_some(self) -> None:
-        catalog, observer = self._catalog, self._observer
-        batch_class = observer.batch_class if observer else Batch
-        batch = batch_class(self._keys, catalog.directory, catalog.settings, strict=False)
+        catalog, observer, holdback = self._catalog, self._observer, self._holdback
+        self._wanted.clear()
+        changes = await holdback.passing(self.queue, self._new_batch) if holdback else self.queue
+        if not changes:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LOOK_EVERY):
+                    await self._wanted.wait()
+            return
+        batch = self._new_batch()
         batch.broken = self._broken
-        count, fences, conversations = build_commit(self.queue, batch)
+        count, fences, conversations = build_commit(changes, batch)
         status, details = await self._writer.commit(
             batch, catalog.version, fences=fences, conversations=conversations
         )
         if status == "ok":
             if observer:
                 observer.committed(batch, details)
-            changes, self.queue, self._broken, self.stalled = (
-                self.queue[:count],
-                self.queue[count:],
-                {},
-                False,
-            )
-            self._confirm(changes, details)
+            if holdback:
+                holdback.note(batch)
+            committed, self._broken, self.stalled = changes[:count], {}, False
+            if changes is self.queue:
+                del self.queue[:count]
+            else:
+                gone = set(committed)
+                self.queue = [change for change in self.queue if change not in gone]
+            self._confirm(committed, details)
         elif status == "stale":
             await catalog.refresh()
         elif status == "cancelled":
@@ -157,7 +136,7 @@ class Committer:
         self._broken = {}
         await asyncio.sleep(1)
 
-    def _confirm(self, changes: list[Change], failed_guards: list[str]) -> None:
+    def _confirm(self, changes: Sequence[Change], failed_guards: list[str]) -> None:
         for change in changes:
             if change.removes and change.inbox:
                 change.inbox.let_go(change.removes)
@@ -180,59 +159,3 @@ class Committer:
         for listener, changes in refused.items():
             listener.refused(changes)
         self._on_cancelled(cancelled)
-
-
-def build_commit(changes: Sequence[Change], batch: Batch) -> tuple[int, list[Fence], set[str]]:
-    """Write the first changes into a batch.
-
-    Returns how many fitted, and what Redis must check first: the fences, and the conversations.
-    """
-    removed: defaultdict[Inbox, list[bytes]] = defaultdict(list)
-    states: defaultdict[Inbox, dict[str, bytes]] = defaultdict(dict)
-    conversations, rows, count = set(), [], 0
-    for change in changes:
-        for effect in change.effects:
-            effect(batch)
-        if inbox := change.inbox:
-            entry_ids = removed[inbox]
-            if delivery := change.removes:
-                entry_ids.append(delivery.entry_id)
-                if delivery.progress:
-                    batch.drop(inbox.progress_key, delivery.entry_id)
-            if change.state == FORGOTTEN:
-                states[inbox].pop(change.key, None)
-                remove_instance(inbox.agent_id, inbox.number, change.key, batch)
-            elif change.state is not None:
-                states[inbox][change.key] = change.state
-                batch.size += len(change.state)
-        if change.conversation:
-            conversations.add(change.conversation)
-        if change.row:
-            rows.append(change.row)
-        count += 1
-        if count == _MOST_CHANGES or batch.size > _MOST_BYTES:
-            break
-
-    for inbox, entry_ids in removed.items():
-        batch.remove_entries(inbox.stream, entry_ids)
-    for inbox, by_key in states.items():
-        batch.put(inbox.state_key, *[part for item in by_key.items() for part in item])
-    if rows:
-        batch.log(len(rows), batch.settings.handled_log_length, orjson.dumps(rows))
-        for (agent, outcome), number in Counter([row[:2] for row in rows]).items():
-            batch.count(f"{agent}:{outcome}", number)
-    batch.seal()
-    return count, [_fence(inbox, entry_ids) for inbox, entry_ids in removed.items()], conversations
-
-
-def _fence(inbox: Inbox, entry_ids: list[bytes]) -> Fence:
-    """Redis loses writes from the end, so if the newest input is still there, the older ones are too."""
-    last_ms = max(entry_ids, default=b"").partition(b"-")[0]
-    newest = max([each for each in entry_ids if each >= last_ms], key=entry_order, default=b"")
-    return Fence(inbox.field, inbox.lease, inbox.stream, newest.decode())
-
-
-def save_progress(inbox: Inbox, delivery: Delivery) -> Effect:
-    """Writes a message's attempts, crashes and journal id, as they are now."""
-    key, entry_id, record = inbox.progress_key, delivery.entry_id, delivery.track().to_json()
-    return lambda batch: batch.put(key, entry_id, record)

@@ -336,6 +336,10 @@ class Instance:
             )
 
     @property
+    def stranded(self) -> bool:
+        return self._services.reads.shards > 1 and self._services.reads.seems_down
+
+    @property
     def retrying(self) -> bool:
         return self._pause is not None
 

@@ -21,7 +21,7 @@ from guild.handling.mailbox import Delivery, Progress
 from guild.outbound.batch import Batch
 from guild.streams.broker import Entry, as_dict, entry_order
 from guild.streams.follower import Follower
-from guild.worker.partitions.committer import Change
+from guild.worker.partitions.commits import Change
 from guild.worker.partitions.inbox import PAGE, Inbox
 from guild.worker.partitions.instance import Collaborators, Instance
 from guild.worker.partitions.queries import Query

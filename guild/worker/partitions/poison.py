@@ -13,7 +13,8 @@ from collections.abc import Callable
 
 from guild.handling.failures import PoisonMessage
 from guild.handling.mailbox import Delivery
-from guild.worker.partitions.committer import Change, Committer, save_progress
+from guild.worker.partitions.commits import Change, save_progress
+from guild.worker.partitions.committer import Committer
 from guild.worker.partitions.inbox import Inbox
 
 SUSPECTS = 256
@@ -23,17 +24,26 @@ _SHARED_CRASHES = 2
 
 
 class PoisonDetector:
-    """One serves a whole worker."""
+    """One serves a whole tenure."""
 
     def __init__(
-        self, committer: Committer, max_crashes: int, worker_id: str, is_alive: Callable[[str], bool]
+        self,
+        committer: Committer,
+        max_crashes: int,
+        worker_id: str,
+        is_alive: Callable[[str], bool],
+        alone: asyncio.Lock,
     ) -> None:
         self.committer = committer
         self.max_crashes = max_crashes
         self.worker_id = worker_id
         self.is_alive = is_alive
-        self.alone = asyncio.Lock()
-        """Held by the suspect that runs by itself."""
+        self.alone = alone
+        self.running_alone: CrashMark | None = None
+
+    def close(self) -> None:
+        if self.running_alone:
+            self.running_alone.let_others_run()
 
     def mark_for(self, delivery: Delivery, inbox: Inbox) -> "CrashMark | None":
         """The mark that a run of this message needs, if it is a suspect."""
@@ -47,7 +57,7 @@ class CrashMark:
         self._delivery = delivery
         self._inbox = inbox
         self._detector = detector
-        self._marked = self._locked = False
+        self._marked = False
 
     async def set(self) -> None:
         """Returns once Redis has the mark. Raises `PoisonMessage` if there have been too many crashes."""
@@ -61,7 +71,7 @@ class CrashMark:
             )
         if progress.crashes >= _SHARED_CRASHES:
             await self._detector.alone.acquire()
-            self._locked = True
+            self._detector.running_alone = self
         if self._inbox.suspects and not progress.journal:
             self._inbox.suspects -= 1
         progress.crashes += 1
@@ -70,8 +80,8 @@ class CrashMark:
         await self._detector.committer.commit(self._change())
 
     def let_others_run(self) -> None:
-        if self._locked:
-            self._locked = False
+        if self._detector.running_alone is self:
+            self._detector.running_alone = None
             self._detector.alone.release()
 
     def clear(self) -> None:

@@ -39,12 +39,15 @@ class ReadAhead:
         if read and not self.throttled:
             return
         self.throttled = not read
-        self._scheduler.on_none_ready = None if read else self.regulate
+        (self._scheduler.on_none_ready.discard if read else self._scheduler.on_none_ready.add)(self.regulate)
         for inbox in self.inboxes:
             if inbox.feed and read and not inbox.held_back:
                 self._follower.resume(inbox.feed)
             elif inbox.feed:
                 inbox.feed.paused = True
+
+    def close(self) -> None:
+        self._scheduler.on_none_ready.discard(self.regulate)
 
     def hold_back(self, inbox: Inbox) -> None:
         inbox.held_back = True

@@ -23,6 +23,10 @@ class Scheduled(Protocol):
 
     def evict(self) -> None: ...
 
+    @property
+    def stranded(self) -> bool:
+        """Whether its shard is down, while the worker may have others that are not."""
+
 
 T = TypeVar("T", bound=Scheduled)
 
@@ -39,8 +43,8 @@ class Scheduler(Generic[T]):
         """Those with nothing to do or to commit, and since when, oldest first."""
         self.last_to_run: T | None = None
         """The instance that last started a handler."""
-        self.on_none_ready: Callable[[], None] | None = None
-        self._concurrency = concurrency
+        self.on_none_ready: set[Callable[[], None]] = set()
+        self._concurrency = self._usual_concurrency = concurrency
         self._max_idle = max_idle
         self.loop = asyncio.get_running_loop()
         self._timeout_check: asyncio.TimerHandle | None = None
@@ -53,7 +57,15 @@ class Scheduler(Generic[T]):
         if working and self._timeout_check is None:
             self._watch_deadlines()
         if self.on_none_ready and not ready:
-            self.on_none_ready()
+            for callback in list(self.on_none_ready):
+                callback()
+
+    def forget(self, instance: T) -> None:
+        """For one whose tenure is over. If its handler is stuck, that must not cost a slot."""
+        self.working.discard(instance)
+        self.blocked.discard(instance)
+        self.ready.pop(instance, None)
+        self.idle.pop(instance, None)
 
     def vacate(self, instance: T) -> bool:
         """Returns whether it had a slot."""
@@ -103,6 +115,7 @@ class Scheduler(Generic[T]):
         self._timeout_check, now = None, monotonic()
         for instance in list(self.working):
             instance.check_deadline(now)
+        self._concurrency = self._usual_concurrency + sum([each.stranded for each in self.working])
         self.fill_slots()
 
 

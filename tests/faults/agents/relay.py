@@ -30,3 +30,12 @@ class First(Last):
     async def take(self, message: Numbered, ctx):
         await super().take(message, ctx)
         await ctx.send(f"last/{self.id.key}", message)
+
+
+class Crossing(Last):
+    """It sends to another key than its own, which is mostly in another shard."""
+
+    @event
+    async def take(self, message: Numbered, ctx):
+        await super().take(message, ctx)
+        await ctx.send(f"last/to-{self.id.key}", message)

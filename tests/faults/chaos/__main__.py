@@ -17,6 +17,7 @@ from tests.faults.chaos.run import run
 
 # A failover takes seconds, and a single server has the most kinds of fault.
 _SHARES = {"single": 20, "cluster": 6, "cluster-wait": 4, "sentinel": 4, "sentinel-wait": 4, "restarts": 2}
+_SHARES["shards-wait"] = 10
 
 
 def main():

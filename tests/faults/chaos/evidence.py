@@ -4,13 +4,15 @@ from contextlib import suppress
 
 import redis
 
-from tests.faults.chaos.stage import KEYS
-
 _READS = {"hash": ("HGETALL",), "zset": ("ZRANGE", 0, -1, "WITHSCORES"), "stream": ("XRANGE", "-", "+")}
 
 # Every other kind of key is a log or a marker, of which there is much and little to learn from.
 _TELLING = {"meta", "workers", "heartbeats", "leases", "counts", "timers", "timer-data", "waiting", "dead"}
-_TELLING |= {"inbox", "state", "progress", "journal"}
+_TELLING |= {"inbox", "state", "progress", "journal", "outbox", "outboxes", "marks"}
+
+
+def kind_of(key):
+    return key.partition("}:")[2].partition(":")[0]
 
 
 def keep_evidence(stage, folder):
@@ -23,7 +25,7 @@ def keep_evidence(stage, folder):
             print(server.log(), file=file)
             # A server may be down, or may refuse the keys because it is a sentinel or does not own them.
             with suppress(redis.RedisError, UnicodeDecodeError):
-                for key in sorted(server.call("KEYS", f"{KEYS.prefix}*")):
-                    if KEYS.name_of(key).partition(":")[0] in _TELLING:
+                for key in sorted(server.call("KEYS", "guild:*")):
+                    if kind_of(key) in _TELLING:
                         command, *arguments = _READS[server.call("TYPE", key)]
                         print(key, server.call(command, key, *arguments), file=file)

@@ -109,7 +109,7 @@ async def kill_redis(stage, seat, chance):
     await eventually(lambda: stage.call("PING"))
     if "aof_rewrite_in_progress:0" in await stage.call("INFO", "persistence"):
         await stage.call("BGREWRITEAOF")
-    if stage.plan.family == "cluster":
+    if stage.is_cluster:
         await asyncio.to_thread(stage.servers.settle)
     await _work_resumes(stage)
 
@@ -127,14 +127,14 @@ async def _work_resumes(stage):
 
 async def fail_over_as_planned(stage, seat, chance):
     """The replica is in step, so the model excuses no loss."""
-    shard = [KEYS.prefix] if stage.plan.family == "cluster" else []
+    shard = [stage.aim.prefix] if stage.is_cluster else []
     await asyncio.to_thread(stage.servers.failover, *shard)
 
 
 async def fail_over(crash, stage, seat, chance):
     """The replica lags. Without the crash, the old primary stays up beside the new one."""
     servers, old = stage.servers, stage.primary
-    how = [KEYS.prefix, "FORCE" if crash else "TAKEOVER"] if stage.plan.family == "cluster" else []
+    how = [stage.aim.prefix, "FORCE" if crash else "TAKEOVER"] if stage.is_cluster else []
     with stage.failing_over():
         replica = await asyncio.to_thread(servers.hold_back, old)
         await asyncio.sleep(chance.uniform(0.1, 0.6))
@@ -154,7 +154,7 @@ async def move_slot(stage, seat, chance):
     it has emptied. The first commit that needs a new key holds up its worker until the move ends.
     """
     target = await asyncio.to_thread(lambda: stage.other_shard)
-    move = await asyncio.to_thread(stage.servers.begin_move, KEYS.prefix, target)
+    move = await asyncio.to_thread(stage.servers.begin_move, stage.aim.prefix, target)
     for _ in range(_FALSE_STARTS):
         await asyncio.sleep(chance.uniform(0.005, 0.02))
         await asyncio.to_thread(move.abandon)
@@ -178,7 +178,13 @@ class Fault(NamedTuple):
 
 
 def _weights(single=0, cluster=0, sentinel=0, restarts=0):
-    return {"single": single, "cluster": cluster, "sentinel": sentinel, "restarts": restarts}
+    return {
+        "single": single,
+        "cluster": cluster,
+        "sentinel": sentinel,
+        "restarts": restarts,
+        "shards": cluster,
+    }
 
 
 _LINKS, _SERVER = (*WORKERS, CLIENT), ("server",)

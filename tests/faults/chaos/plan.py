@@ -17,7 +17,10 @@ _SLOW_SECONDS = 2
 class Plan:
     seed: int
     topology: str
-    """`single`, `restarts`, `cluster` or `sentinel`. After the last two, `-wait` sets `wait_replicas`.
+    """`single`, `restarts`, `cluster`, `sentinel` or `shards`. With `-wait` behind, it sets `wait_replicas`.
+
+    `shards` is a guild of three shards on a Cluster of three primaries, each with a replica. Two messages in
+    three cross between shards, and each fault of a server strikes one of them.
 
     `restarts` is a single server too, but its faults strike only Redis, so no message may count as a crash.
     """

@@ -15,24 +15,24 @@ import redis
 
 from guild import Guild
 from tests.faults.chaos.accounts import Books, Enquiry
-from tests.faults.chaos.evidence import keep_evidence
+from tests.faults.chaos.evidence import keep_evidence, kind_of
 from tests.faults.chaos.faults import schedule
 from tests.faults.chaos.model import Model
 from tests.faults.chaos.plan import Plan
-from tests.faults.chaos.stage import CLIENT, KEYS, WORKERS, Stage
+from tests.faults.chaos.stage import CLIENT, WORKERS, Stage
 from tests.faults.chaos.tellers import Tellers
 
 _STALL_SECONDS = 60
 
 # The kinds of key that an idle guild may hold with no expiry.
 _LASTING = {"meta", "directory", "heartbeats", "workers", "leases", "handled", "counts", "signals", "news"}
-_LASTING |= {"inbox", "state", "cancelled"}
+_LASTING |= {"inbox", "state", "cancelled", "outbox", "outboxes", "marks"}
 
 _SURVEY = """#!lua flags=no-writes,allow-cross-slot-keys
 local found = {}
 for _, key in ipairs(redis.call('KEYS', '*')) do
   if redis.call('PTTL', key) == -1 then
-    table.insert(found, { key, string.find(key, ':inbox:') and redis.call('XLEN', key) or 0 })
+    table.insert(found, { key, string.find(key, '}:%a+box:') and redis.call('XLEN', key) or 0 })
   end
 end
 return found
@@ -143,11 +143,12 @@ class _Run:
             if stage.problems or not all(stage.workers[seat].alive for seat in stage.serving):
                 raise _Failed(f"stopped at {datetime.now(UTC):%T}, for what a worker did")
             with suppress(redis.RedisError):
-                if parked := [
-                    each for each in await stage.call("HVALS", KEYS.waiting) if '"mismatch"' in each
-                ]:
+                waiting = await stage.in_each_shard(lambda keys: ("HVALS", keys.waiting))
+                if parked := [each for each in waiting if '"mismatch"' in each]:
                     raise _Failed(f"parked: {parked[0]}")
-                if letters := await stage.call("XRANGE", KEYS.dead, "-", "+", "COUNT", 1):
+                if letters := await stage.in_each_shard(
+                    lambda keys: ("XRANGE", keys.dead, "-", "+", "COUNT", 1)
+                ):
                     raise _Failed(f"dead: {letters[0]}")
 
     async def _placed(self, messages):
@@ -171,7 +172,9 @@ class _Run:
         self._aimed += 1
         chance = self._plan.chance(f"fault {self._aimed}")
         async with lock:
-            self._log(f"begins: {fault.name}, {seat}")
+            if fault.part == "redis":
+                self._stage.aim = self._plan.chance(f"aim {self._aimed}").choice(self._stage.shards)
+            self._log(f"begins: {fault.name}, {seat}, at shard {self._stage.aim.shard}")
             try:
                 struck = await fault.strike(self._stage, seat, chance) is not False
             except Exception as error:
@@ -188,15 +191,17 @@ class _Run:
         """Wait until no message or timer is left, or until nothing has been handled for long."""
         moved_at, before = monotonic(), None
         while monotonic() - moved_at < _STALL_SECONDS:
-            keys = await self._lasting_keys()
-            if KEYS.timers not in keys and not any(keys.values()):
-                return
-            if (handled := await self._stage.handled()) != before:
+            keys, handled = await self._lasting_keys(), await self._stage.handled()
+            # Shards are surveyed one by one, so the count must stand still too.
+            if handled != before:
                 moved_at, before = monotonic(), handled
+            elif "timers" not in map(kind_of, keys) and not any(keys.values()):
+                await self._guild.wait_idle()
+                return
             await asyncio.sleep(0.1)
-        left = {KEYS.name_of(key): length for key, length in keys.items() if length}
-        waiting = await self._stage.call("HVALS", KEYS.waiting)
-        self._report.problems.append(f"stuck: the inboxes hold {left}, and these wait: {waiting[:3]}")
+        left = {key: length for key, length in keys.items() if length}
+        waiting = await self._stage.in_each_shard(lambda keys: ("HVALS", keys.waiting))
+        self._report.problems.append(f"stuck: these hold messages: {left}, and these wait: {waiting[:3]}")
 
     async def _check(self):
         report, guild = self._report, self._guild
@@ -207,9 +212,12 @@ class _Run:
         report.problems += self._model.audit(books, report.messages)
         report.problems += [f"dead: {letter}" for letter in await guild.dead_letters(limit=5)]
         for key in await self._lasting_keys():
-            if not key.startswith(KEYS.prefix) or KEYS.name_of(key).partition(":")[0] not in _LASTING:
+            if (
+                not key.startswith(tuple(keys.prefix for keys in self._stage.shards))
+                or kind_of(key) not in _LASTING
+            ):
                 report.problems.append(f"leak: {key}")
 
     async def _lasting_keys(self):
         """The keys with no expiry at one moment, each with its backlog."""
-        return dict(await self._stage.call("EVAL", _SURVEY, 0))
+        return dict(await self._stage.in_each_shard(lambda _: ("EVAL", _SURVEY, 0)))

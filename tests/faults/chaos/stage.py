@@ -2,9 +2,9 @@
 
 import asyncio
 import io
+import itertools
 import json
 from contextlib import ExitStack, contextmanager, redirect_stderr
-from itertools import count
 
 from guild.streams.keys import Keys
 from tests.support.processes import GuildProcess
@@ -58,6 +58,10 @@ class Stage(ExitStack):
         """Rises as one to a lagging replica begins and as it ends, so it is odd during one."""
         self.serving = set()
         """The seats whose workers are ready, and have not been told to go."""
+        count = 3 if plan.family == "shards" else 1
+        self.shards = [Keys("chaos", shard, count) for shard in range(count)]
+        self.aim = self.shards[0]
+        """The keys of the shard whose server the faults strike."""
         self._folder = folder
 
     def open(self):
@@ -69,6 +73,7 @@ class Stage(ExitStack):
         }
         guild = {
             "id": "chaos",
+            "shards": len(self.shards),
             "settings": _SETTINGS | settings,
             "agents": [{"id": "account", **account}, {"id": "savings", "topics": ["deposits"], **account}],
         }
@@ -82,7 +87,13 @@ class Stage(ExitStack):
             self.servers = cluster = self.enter_context(Cluster(**_CLUSTER))
             # The slot moves between two shards that each have a replica. The third is there to vote.
             home = cluster.add_replica(KEYS.prefix).call("ROLE")[2]
-            cluster.add_replica(next(key for key in map(str, count()) if cluster.owner(key).port != home))
+            cluster.add_replica(
+                next(key for key in map(str, itertools.count()) if cluster.owner(key).port != home)
+            )
+        elif family == "shards":
+            self.servers = cluster = self.enter_context(Cluster(**_CLUSTER))
+            for keys in self.shards:
+                cluster.add_replica(keys.prefix)
         else:
             self.servers = self.enter_context(SentinelSet(down_after_ms=60_000))
         self.callback(self.dismiss_all)
@@ -92,13 +103,20 @@ class Stage(ExitStack):
 
     @property
     def primary(self):
-        if isinstance(self.servers, Cluster):
-            return self.servers.owner(KEYS.prefix)
+        return self._primary_of(self.aim)
+
+    @property
+    def is_cluster(self):
+        return isinstance(self.servers, Cluster)
+
+    def _primary_of(self, keys):
+        if self.is_cluster:
+            return self.servers.owner(keys.prefix)
         return self.servers.primary if isinstance(self.servers, SentinelSet) else self.servers
 
     @property
     def other_shard(self):
-        """The primary that has a replica and does not serve the guild."""
+        """The primary that has a replica and does not serve the shard that is aimed at."""
         owner = self.primary
         return next(node for node in self.servers.primaries if node is not owner and node.call("ROLE")[2])
 
@@ -154,7 +172,14 @@ class Stage(ExitStack):
         return sum([await self.call("XLEN", KEYS.inbox(*partition)) for partition in held])
 
     async def handled(self):
-        return sum(int(n or 0) for n in await self.call("HMGET", KEYS.counts, "account:ok", "savings:ok"))
+        counts = await self.in_each_shard(lambda keys: ("HMGET", keys.counts, "account:ok", "savings:ok"))
+        return sum(int(count or 0) for count in counts)
 
     async def call(self, *command):
         return await asyncio.to_thread(lambda: self.primary.call(*command))
+
+    async def in_each_shard(self, command):
+        """The items of all replies. `command` gets a shard's keys."""
+        return await asyncio.to_thread(
+            lambda: [item for keys in self.shards for item in self._primary_of(keys).call(*command(keys))]
+        )

@@ -72,8 +72,8 @@ async def _is_past_its_timer(guild, case):
     return "AskTimeout" in await texts(guild, f"waiter/{case}")
 
 
-def end_the_nap(redis):
-    redis.hincrby(META, "skew", int(NAP.total_seconds() * 1000))
+def end_the_nap(redis, meta=META):
+    redis.hincrby(meta, "skew", int(NAP.total_seconds() * 1000))
 
 
 async def finish(guild, model):

@@ -108,6 +108,14 @@ function guards.latest(key, id)
   return string.match(redis.call('GET', key) or id, '^[^:]*') == id
 end
 
+function guards.marked(marks, source, before, after)
+  local mark = redis.call('HGET', marks, source) or '0-0'
+  if mark ~= before then
+    return false, mark
+  end
+  return redis.call('HSET', marks, source, after)
+end
+
 -- Passes if another writer's batch was never applied, and makes sure that it never will be.
 function guards.unsent(writer, number, ttl)
   if string.find(redis.call('GET', writer) or '', '^' .. number .. ' ok') then
@@ -168,6 +176,25 @@ end
 
 function effects.message(stream, key, head, body)
   redis.call('XADD', stream, '*', 'key', key, 'head', head, 'body', body)
+end
+
+local outgoing = {}
+
+function effects.forward(outbox, sizes, call)
+  outgoing[outbox] = outgoing[outbox] or { sizes = KEYS[sizes] }
+  table.insert(outgoing[outbox], call)
+end
+
+-- A courier goes on until an outbox is empty, so only the first entry needs a signal.
+local function fill_outboxes()
+  for outbox, calls in pairs(outgoing) do
+    local target, entry = string.match(outbox, '%d+$'), table.concat(calls, '\n')
+    redis.call('XADD', outbox, '*', 'body', entry)
+    redis.call('HINCRBY', calls.sizes, 'added', 1)
+    if redis.call('HINCRBY', calls.sizes, target, #entry) == #entry then
+      notify_later(SIGNALS, 'outbox:' .. target)
+    end
+  end
 end
 
 function effects.roster_changed()
@@ -315,10 +342,16 @@ local function apply()
     end
     first = last + 1
   end
+  fill_outboxes()
   for stream, names in pairs(notifications) do
     notify(META, stream, table.concat(names, ' '))
   end
   return table.concat(reply, ' ')
+end
+
+-- A backup empties the outboxes during its pause, with a writer that has the pause's id.
+local function is_the_backup(pause)
+  return string.match(pause, '%x+$') == string.match(WRITER, '%x+$')
 end
 
 -- Scripts do not roll back, so all checks run before the first write. `check` gets the number of the
@@ -336,7 +369,7 @@ local function run_batch(check)
     reply = (wrong and 'wrongtype ' .. wrong)
       or check(last)
       or (version ~= ARGV[3] and 'stale')
-      or (is_paused(META, pause) and 'paused')
+      or (is_paused(META, pause) and not is_the_backup(pause) and 'paused')
       or apply()
   end
   -- A repeat writes too, which gives a WAIT that follows it something to wait for.

@@ -4,12 +4,13 @@ local TYPES = {
   meta = 'hash', directory = 'hash', workers = 'hash', leases = 'hash', ['timer-data'] = 'hash',
   schedule = 'hash', waiting = 'hash', counts = 'hash', state = 'hash', progress = 'hash',
   journal = 'hash', session = 'hash', questions = 'hash', ['waiting-at'] = 'hash', map = 'hash',
-  early = 'hash', transcript = 'hash', threads = 'hash', titles = 'hash',
+  early = 'hash', transcript = 'hash', threads = 'hash', titles = 'hash', outboxes = 'hash',
+  marks = 'hash',
   heartbeats = 'zset', timers = 'zset', cancelled = 'zset', topics = 'zset', ['kept-for'] = 'zset',
   permits = 'zset', line = 'zset',
   inbox = 'stream', dead = 'stream', handled = 'stream', signals = 'stream', news = 'stream',
   topic = 'stream', events = 'stream', pieces = 'stream', outcomes = 'stream', kept = 'stream',
-  nudge = 'stream',
+  nudge = 'stream', outbox = 'stream',
   delayed = 'set', moves = 'list', once = 'string', writer = 'string',
 }
 
