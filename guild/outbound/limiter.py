@@ -17,8 +17,8 @@ from guild.core.ids import derive_id
 from guild.core.workflows.limits import Limit, LimitName, parse_rate
 from guild.outbound.clock import Clock
 from guild.streams.broker import Broker
-from guild.streams.link import ServerChanged
 from guild.streams.commands.limits import PAUSED, Bounds, change_permit
+from guild.streams.link import ServerChanged
 
 _PAUSE_POLL_SECONDS = 0.05
 
