@@ -31,9 +31,20 @@ class DeadCount:
     count: int
 
 
-async def read_counts(connection: Connection) -> list[DeadCount]:
-    counts = sum([(await read_tally(shard.broker)).counts for shard in connection.shards], Counter())
-    return [DeadCount(*names, count) for names, count in sorted(counts.items())]
+@dataclass(frozen=True, slots=True)
+class DeadCounts:
+    counts: list[DeadCount]
+    counted_all: bool
+    """False if there were too many for one call, which leaves the newest out."""
+
+
+async def read_counts(connection: Connection) -> DeadCounts:
+    tallies = [await read_tally(shard.broker) for shard in connection.shards]
+    counts = sum((tally.counts for tally in tallies), Counter[tuple[str, str]]())
+    return DeadCounts(
+        [DeadCount(*names, count) for names, count in sorted(counts.items())],
+        counted_all=counts.total() >= sum(tally.length for tally in tallies),
+    )
 
 
 async def letters_page(

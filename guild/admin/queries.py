@@ -2,10 +2,18 @@
 
 from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 
 from guild.admin import traffic
-from guild.admin.dead_letters import BulkResult, DeadCount, apply_to_each, letters_page, matching, read_counts
+from guild.admin.dead_letters import (
+    BulkResult,
+    DeadCounts,
+    apply_to_each,
+    letters_page,
+    matching,
+    read_counts,
+)
 from guild.admin.instances import Instance, instances_page, read_instance
 from guild.admin.journals import Call, read_calls
 from guild.admin.paging import Page, shard_by_shard
@@ -19,9 +27,11 @@ from guild.client.connection import Connection
 from guild.client.dead_letters import DeadLetter
 from guild.core.errors import NotFound
 from guild.core.ids import as_agent_id, check_name, check_text
+from guild.outbound.clock import moment
 from guild.spec.drawing import Drawing, draw_guild
 from guild.spec.models import Route
 from guild.streams.broker import Broker
+from guild.streams.commands import timers
 
 
 class Admin:
@@ -43,6 +53,10 @@ class Admin:
                 f"Redis has no guild {self._guild_id!r}. Check the id and the URL, or start a worker."
             )
         return connection
+
+    async def now(self) -> datetime:
+        """The guild's time, by which the times in other results are to be judged."""
+        return moment((await timers.guild_time(self._connection.broker))[0])
 
     async def status(self, *, most: int = 10, slow_after: float = 60.0) -> Status:
         """Lists up to `most` retrying messages, and as many waiting ones.
@@ -142,7 +156,7 @@ class Admin:
         """They come without payloads."""
         return await letters_page(await self._refreshed(), agent, reason, cursor, most)
 
-    async def dead_counts(self) -> list[DeadCount]:
+    async def dead_counts(self) -> DeadCounts:
         return await read_counts(await self._refreshed())
 
     async def dead_letter(self, letter_id: str) -> DeadLetter:
