@@ -8,13 +8,13 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.async_api import expect
 from pydantic import BaseModel
-from tests.support.prefix_proxy import prefix_proxy
 
 from guild import Agent, Context, Guild, cron, event
 from tests.admin import shop
 from tests.admin.shop import Approval, Approve, Charge, Note, Order
 from tests.support.gateways import bearer, serving, token_for
 from tests.support.guilds import spec_of
+from tests.support.prefix_proxy import prefix_proxy
 from tests.support.relay import Relay
 from tests.support.scripted import Go, Resume, guild_of, parked
 from tests.support.waiting import eventually
