@@ -29,9 +29,9 @@ class TaskScope:
 
     def explains(self, error: BaseException) -> bool:
         """Whether an error in a handler is really the scope's failure, and so no fault of the message."""
-        # When an event loop closes, it cancels every task. A handler that cancels itself cancels only one.
-        closing = isinstance(error, asyncio.CancelledError) and any(task.cancelling() for task in self._tasks)
-        if closing or isinstance(error, ServerChanged):
+        if (isinstance(error, asyncio.CancelledError) and self._loop_is_closing()) or isinstance(
+            error, ServerChanged
+        ):
             self.fail(error)
         return self.failed.done()
 
@@ -41,6 +41,11 @@ class TaskScope:
         for task in self._tasks:
             task.cancel()
         return asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _loop_is_closing(self) -> bool:
+        """A closing loop cancels every task. One task alone proves nothing: `asyncio.timeout` cancels too."""
+        cancelling = [task.cancelling() for task in self._tasks if task.cancelled() or not task.done()]
+        return bool(cancelling) and all(cancelling)
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
