@@ -236,12 +236,24 @@ class Checkpoints:
         mismatch.__cause__ = error
         return mismatch
 
-    async def finish_steps(self) -> None:
+    async def end_steps(self, *, will_retry: bool) -> None:
+        """For a handler that has failed. A later cancel or timeout does not let compensations overtake."""
+        while True:
+            try:
+                await (self._finish_steps() if will_retry or self.lets_steps_finish else self.stop_steps())
+                return await self._outwait_threads()
+            except asyncio.CancelledError:
+                if self.life.interruption in (None, "abandoned") or not self.has_compensations:
+                    raise
+                will_retry = False
+
+    async def _finish_steps(self) -> None:
         """Let the steps of a failed handler's other branches end, so that its retry need not repeat them."""
         for _, stop in self.at_limit.values():
             stop()
         if self.steps:
-            await asyncio.wait(self.steps)
+            patience = self.services.settings.handler_timeout if self.life.timed_out else None
+            await asyncio.wait(self.steps, timeout=patience)
 
     @property
     def has_compensations(self) -> bool:
@@ -250,9 +262,10 @@ class Checkpoints:
     @property
     def lets_steps_finish(self) -> bool:
         """A step that is cut off may reach its service after the compensation that should undo it."""
-        return self.life.interruption in (None, "overruled") and self.has_compensations
+        life = self.life
+        return life.interruption in (None, "overruled") and not life.timed_out and self.has_compensations
 
-    async def outwait_threads(self) -> None:
+    async def _outwait_threads(self) -> None:
         if self.threads and self.life.interruption != "abandoned" and self.has_compensations:
             await asyncio.wait(self.threads, timeout=self.services.settings.handler_timeout)
 
@@ -260,7 +273,7 @@ class Checkpoints:
         self.journal.turns.close()  # Otherwise a task that is left behind could take a message meanwhile.
         for stop in self.steps.values():
             stop()
-        await self.finish_steps()
+        await self._finish_steps()
 
     def prepare_retry(self, escaped: BaseException) -> list[Effect]:
         dropped, changed = self.journal.prepare_retry(escaped, self.delivery.attempt)

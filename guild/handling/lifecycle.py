@@ -26,6 +26,7 @@ class Lifecycle:
         "mismatch",
         "over",
         "running_steps",
+        "timed_out",
     )
 
     def __init__(self, activity: Activity | None) -> None:
@@ -37,7 +38,7 @@ class Lifecycle:
         """The `monotonic()` time at which the handler times out."""
         self.failing = False
         """Whether the handler has raised. Its other tasks may still be running."""
-        self.over = False
+        self.over = self.timed_out = False
         self.running_steps = 0
         self._time_left: float | None = None
 
@@ -52,7 +53,7 @@ class Lifecycle:
         elif self.interruption != "abandoned" and not (why == "timeout" and self.interruption):
             self.interruption = why
         if why == "timeout":
-            self.deadline = math.inf
+            self.deadline, self.timed_out = math.inf, True
         if self.activity and not self._spared():
             self.activity.interrupt()
 

@@ -221,9 +221,7 @@ class Run:
                     return NeedsNewerCode()
             if checkpoints := self.checkpoints:
                 will_retry = isinstance(error, Exception) and pause is not None and not life.interruption
-                finish = will_retry or checkpoints.lets_steps_finish
-                await (checkpoints.finish_steps() if finish else checkpoints.stop_steps())
-                await checkpoints.outwait_threads()
+                await checkpoints.end_steps(will_retry=will_retry)
         except asyncio.CancelledError as cancelled:
             error = cancelled
         if life.interruption == "abandoned" or services.is_worker_failure(error):

@@ -259,6 +259,13 @@ async def test_the_status_names_the_step_at_a_limit_and_the_error_before_a_pause
         }
 
 
+async def test_the_handlers_timeout_runs_again_once_its_step_has_a_permit(redis_url):
+    bank = Bank()
+    async with Guild.run(with_limit(guild_of(bank.script, timeout=0.3), concurrency=1), redis_url) as guild:
+        asks = [outcome_of(guild.ask(f"main/{key}", Go(), timeout=15)) for key in "ab"]
+        assert ["ran for over" in str(each) for each in await asyncio.gather(*asks)] == [True, True]
+
+
 async def test_an_unknown_limit_is_named(url):
     async with Guild.run(with_limit(guild_of(Flaky(0).script(limit="bnak")), concurrency=1), url) as guild:
         with pytest.raises(RemoteError, match=r"no limit 'bnak'.*bank"):

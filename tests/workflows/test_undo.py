@@ -117,6 +117,50 @@ async def test_they_wait_for_the_running_step(url, plain):
         assert (seen, await notes(guild)) == (["charged"], ["meanwhile", "refund", "release"])
 
 
+@pytest.mark.parametrize("how", ["cancel", "supersede"])
+async def test_a_step_that_hangs_is_stopped_at_the_handlers_timeout_and_unwinds_before_them(redis_url, how):
+    started, seen = asyncio.Event(), []
+
+    async def hang():
+        try:
+            started.set()
+            await asyncio.Event().wait()
+        finally:
+            await guild.ask("peer", Note(text="unwinding"))
+            seen.append("unwound")
+
+    spec = guild_of(ordering(lambda ctx: ctx.step("charge", hang)), timeout=1, busy="supersede")
+    async with Guild.run(spec, redis_url) as guild:
+        first = await guild.send("main", Go()) if how == "cancel" else guild.ask_stream("main", Go())
+        await started.wait()
+        await (
+            guild.cancel(first.conversation_id) if how == "cancel" else guild.ask("main", Go(text="newer"))
+        )
+        await eventually(lambda: seen)
+        await guild.wait_idle()
+        assert await notes(guild) == ["unwinding", "refund", "release"]
+
+
+async def test_a_cancel_does_not_cut_short_their_wait_for_a_thread_that_timed_out(redis_url):
+    may_end, failed = threading.Event(), asyncio.Event()
+
+    async def then(ctx):
+        try:
+            await ctx.step("charge", may_end.wait, 20, timeout=0.2)
+        finally:
+            failed.set()
+
+    async with Guild.run(guild_of(ordering(then), retries=0), redis_url) as guild:
+        receipt = await guild.send("main", Go())
+        await failed.wait()
+        await guild.cancel(receipt.conversation_id)
+        await eventually(lambda: receipt.conversation_id in guild._worker.tenures[0].cancelled)
+        await guild.ask("peer", Note(text="meanwhile"))
+        may_end.set()
+        await guild.wait_idle()
+        assert await notes(guild) == ["meanwhile", "refund", "release"]
+
+
 async def test_an_undone_dead_letter_starts_afresh_with_new_idempotency_keys(url):
     keys = []
 
