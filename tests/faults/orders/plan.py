@@ -29,11 +29,11 @@ class Plan:
     def chance(self, purpose):
         return chance(self.seed, purpose)
 
-    def cancel_after(self, order):
-        """Seconds after its placing, or None. Some come at once, and some too late."""
+    def cancel_of(self, order):
+        """None, or the moment to cancel it: so many seconds after it is placed or the bank gets this call."""
         dice = self.chance(f"cancel {order}")
-        lifetime = self.customers * self.period / self.rate * 2
-        return dice.random() ** 2 * lifetime if dice.random() < _CANCELLED else None
+        moment = dice.choice(("place", "reserve", "charge", "ship")), dice.random() ** 3 * 0.5
+        return moment if dice.random() < _CANCELLED else None
 
 
 def chance(seed, purpose):

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -124,7 +124,7 @@ class Shop(Stage):
                 assert await bank.stdout.readline(), "The bank did not start."
                 await asyncio.gather(*map(self.start, seats))
                 async with asyncio.TaskGroup() as tasks:
-                    watchdog = tasks.create_task(self._watch_for_a_stall())
+                    watchdog = tasks.create_task(self._watch_for_harm())
                     yield guild
                     watchdog.cancel()
             except* Exception as failures:
@@ -137,10 +137,13 @@ class Shop(Stage):
         if self.problems:
             keep_evidence(self, self.ledger.parent)
 
-    async def _watch_for_a_stall(self):
+    async def _watch_for_harm(self):
+        """End a run that cannot pass any more."""
         while True:
             before = self.ledger.stat().st_size
-            await asyncio.sleep(_STALL_SECONDS)
+            for _ in range(_STALL_SECONDS):
+                await asyncio.sleep(1)
+                assert not self.problems and all(self.workers[seat].alive for seat in self.serving), "stopped"
             assert self.ledger.stat().st_size > before, f"stuck: the bank got no call for {_STALL_SECONDS} s"
 
     async def close_the_books(self, guild, orders, cancelled, outcome):
@@ -212,31 +215,50 @@ class _Day:
         self._plan, self._shop, self._guild, self.backup = shop.plan, shop, guild, backup
         self._numbers = map(str, range(self._plan.orders))
         self.placed, self.cancelled, self.before_backup = set(), set(), set()
+        self._reached = defaultdict(asyncio.Event)
         self.kills = 0
 
     async def play(self):
         async with asyncio.TaskGroup() as tasks:
-            for _ in range(self._plan.customers):
-                tasks.create_task(self._shop_around())
+            watcher = tasks.create_task(self._watch_the_ledger())
+            customers = [tasks.create_task(self._shop_around()) for _ in range(self._plan.customers)]
             tasks.create_task(self._kill())
             if self._plan.backup:
                 tasks.create_task(self._back_up())
+            await asyncio.wait(customers)
+            watcher.cancel()
 
     async def _shop_around(self):
         for order in self._numbers:
             place = RawMessage("Place", {"item": item_of(order), "cents": 100})
             receipt = await self._guild.send(f"order/{order}", place)
             self.placed.add(order)
-            if (seconds := self._plan.cancel_after(order)) is not None:
-                await asyncio.sleep(seconds)
-                self.cancelled.add(order)
-                await self._guild.cancel(receipt.conversation_id)
-            else:
+            self._reached[order, "place"].set()
+            async with asyncio.TaskGroup() as tasks:
+                if moment := self._plan.cancel_of(order):
+                    cancel = tasks.create_task(self._cancel(order, receipt, *moment))
                 await self._follow(order)
+                if moment and not self._reached[order, moment[0]].is_set():
+                    cancel.cancel()
+
+    async def _cancel(self, order, receipt, call, seconds):
+        await self._reached[order, call].wait()
+        await asyncio.sleep(seconds)
+        self.cancelled.add(order)
+        await self._guild.cancel(receipt.conversation_id)
+
+    async def _watch_the_ledger(self):
+        with self._shop.ledger.open() as ledger:
+            rest = ""
+            while True:
+                *lines, rest = (rest + ledger.read()).split("\n")
+                for row in map(json.loads, lines):
+                    self._reached[row["order"], row["what"]].set()
+                await asyncio.sleep(0.01)
 
     async def _follow(self, order):
         history = []
-        while not {"shipped", "released"} & set(history):
+        while not ({"shipped", "released"} & set(history) or order in self.cancelled):
             await asyncio.sleep(self._plan.period * 2)
             with suppress(AskTimeout):
                 history = (await self._guild.ask(f"order/{order}", RawMessage("Status", {})))["history"]
