@@ -290,9 +290,12 @@ async def test_two_that_ask_each_other_at_the_same_moment_time_out_and_stay_usab
 
     async with Guild.run(spec_of(main=scripted(script)), url) as guild:
         ends = await asyncio.gather(guild.ask("main/a", Go(text="b")), guild.ask("main/b", Go(text="a")))
-        timeouts = [f"AskTimeout: Waited 0.2 s for main/{key} to answer Go." for key in "ba"]
         assert ends != ["usable"] * 2
-        assert all(end in (timeout, "usable") for end, timeout in zip(ends, timeouts, strict=True))
+        for end, key in zip(ends, "ba", strict=True):
+            timeout = f"AskTimeout: Waited 0.2 s for main/{key} to answer Go."
+            why = f"main/{key} is waiting in ask(Go to main) for an earlier Go."
+            # The other may have timed out first, and then waits no longer.
+            assert end in ("usable", timeout, f"{timeout} {why} Until that ends, it answers only a @query.")
         assert [await guild.ask(f"main/{key}", Go()) for key in "ab"] == ["usable"] * 2
 
 
