@@ -60,7 +60,7 @@ class HandlerInfo(_Record):
     wire_schema: dict[str, Any] | None = None
     """`json_schema` with the fields' own names, if some have aliases. A handler reads either form."""
     answer_schema: dict[str, Any] = {}
-    """Empty if the handler's annotation does not say what it answers."""
+    """Empty if neither the handler nor its message says what it answers."""
 
 
 class ProtocolInfo(_Record):

@@ -18,7 +18,7 @@ class Request(BaseModel, Generic[AnswerT]):
 
 def expected_for(message: object, expect: Expected) -> Expected:
     """What to read a message's answer as. The caller's `expect` wins."""
-    return _cached_answer(type(message)) if expect is None else expect
+    return answer_of(type(message)) if expect is None else expect
 
 
 def _answer_of(cls: type) -> Any:
@@ -35,7 +35,7 @@ def _answer_of(cls: type) -> Any:
     return None
 
 
-_cached_answer: Callable[[Any], Expected] = lru_cache(maxsize=4096)(_answer_of)
+answer_of: Callable[[Any], Expected] = lru_cache(maxsize=4096)(_answer_of)
 
 
 def _resolved(answer: Any, cls: type) -> Any:

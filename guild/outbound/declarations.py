@@ -18,6 +18,7 @@ from guild.core.ids import AgentId, check_name
 from guild.core.messages import RawMessage, wire_name
 from guild.core.outcomes import Deferred, Forwarded
 from guild.core.protocols import Protocol
+from guild.core.requests import answer_of
 from guild.core.users import UserProxyAgentProps
 from guild.outbound.catalog import Edit, StoredLimit
 from guild.spec.agents import resolve
@@ -140,9 +141,11 @@ def _schemas(cls: type) -> dict[str, Any]:
 
 
 def _answer_schema(handler: Handler) -> dict[str, Any]:
-    if handler.returns and not any(each in (Deferred, Forwarded, RawMessage) for each in handler.returns):
-        with suppress(PydanticUserError, TypeError):
-            return codec_for(Union[handler.returns]).wire_schema  # noqa: UP007
+    """By the handler's annotation, or else by the answer that a `Request` names."""
+    known = handler.returns and not any(each in (Deferred, Forwarded, RawMessage) for each in handler.returns)
+    with suppress(PydanticUserError, TypeError):
+        if answer := Union[handler.returns] if known else answer_of(handler.takes):  # noqa: UP007
+            return codec_for(answer).wire_schema
     return {}
 
 

@@ -13,6 +13,8 @@ async def test_schemathesis_finds_no_5xx_and_no_answer_that_breaks_the_schema(si
         *("--suppress-health-check", "all", "--request-timeout", "30"),
         # Its answer never ends.
         *("--exclude-path", "/v1/events"),
+        # These refuse a user's token. tests/services tries them with a service's.
+        *("--exclude-tag", "services"),
         cwd=tmp_path,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
@@ -25,4 +27,5 @@ async def test_schemathesis_finds_no_5xx_and_no_answer_that_breaks_the_schema(si
     assert process.returncode == 0, report
     assert await site.get("alice", "/v1/me"), "The gateway still serves."
     paths = (await site.http.get("/openapi.json")).json()["paths"]
-    assert f"Tested: {sum(map(len, paths.values())) - 1}" in report, report
+    ours = [each for path in paths.values() for each in path.values() if each.get("tags") != ["services"]]
+    assert f"Tested: {len(ours) - 1}" in report, report

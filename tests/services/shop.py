@@ -12,6 +12,7 @@ from guild import (
     Context,
     GuildBuilder,
     Refused,
+    Request,
     UserProxyAgent,
     event,
     query,
@@ -37,7 +38,7 @@ class Settled(BaseModel):
     amount: int
 
 
-class Status(BaseModel):
+class Status(Request["Book"]):
     pass
 
 
@@ -80,7 +81,7 @@ class Order(Agent):
         self.state.settled.append(message.amount)
 
     @query
-    async def status(self, message: Status, ctx: Context) -> Book:
+    async def status(self, message: Status, ctx: Context):
         return self.state
 
     @rpc

@@ -181,12 +181,12 @@ async def test_a_request_has_a_deadline_and_a_one_way_message_has_none():
 
     class Clock(Agent):
         @message_handler
-        async def look(self, message: Status, ctx: Context) -> None:
+        async def look(self, message: Hold, ctx: Context) -> None:
             seen.append(ctx.deadline and ctx.deadline - ctx.now())
 
     async with Guild.run(spec_of(clock=Clock), "memory://") as running:
-        await running.send("clock", Status())
-        await running.ask("clock", Status(), timeout="5m")
+        await running.send("clock", Hold())
+        await running.ask("clock", Hold(), timeout="5m")
     assert seen == [None, timedelta(minutes=5)]
 
 

@@ -179,6 +179,8 @@ async def test_the_description_types_each_message_and_answer(site):
     assert fits(answer, {"settled": [1]})
     assert not fits(answer, {"placed": [{"n": 1, "due": 7}]})
     assert not fits(document["paths"]["/v1/topics/fees.paid/Settled"]["post"]["requestBody"], {})
+    answer = document["paths"]["/v1/agents/order/ask/Do"]["post"]["responses"]["200"]
+    assert [fits(answer, each) for each in ("a", 1, None, {})] == [True, True, True, False]
     assert "user_proxy" not in json.dumps(document)
 
 

@@ -31,7 +31,7 @@ def read_json(body: bytes) -> Any:
     try:
         return codec_for(Any).load(body or b"{}")
     except InvalidMessage as error:
-        raise InvalidMessage(f"The body is not JSON: {str(error).partition(': ')[2]}") from None
+        raise InvalidMessage(f"The body is not JSON: {str(error).rpartition('JSON: ')[2]}") from None
 
 
 def agent_named(directory: Directory, agent: str) -> AgentInfo:

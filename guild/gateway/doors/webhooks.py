@@ -88,10 +88,15 @@ def _compiled(name: str, field: str, text: str) -> Expression:
 
 def _key_of(name: str, hook: WebhookSpec) -> bytes:
     if not (key := signatures.signing_key(hook.verify, os.environ.get(hook.secret_env, ""))):
-        form = "whsec_ and base64" if hook.verify == "standard" else "it is"
-        remedy = f"Set {hook.secret_env} to the provider's signing secret, as {form}."
-        get_logger().warning("A webhook refuses every delivery", webhook=name, remedy=remedy)
+        _warn_once(name, hook)
     return key
+
+
+@lru_cache(maxsize=1024)
+def _warn_once(name: str, hook: WebhookSpec) -> None:
+    form = ", which is whsec_ and then base64" if hook.verify == "standard" else ""
+    remedy = f"Set {hook.secret_env} to the provider's signing secret{form}."
+    get_logger().warning("A webhook refuses every delivery", webhook=name, remedy=remedy)
 
 
 def warn_of_bad_secrets(spec: GatewaySpec) -> None:
