@@ -17,13 +17,14 @@ def main():
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     parser.add_argument("--orders", type=int, default=10_000)
     parser.add_argument("--kills", type=int, default=30)
+    parser.add_argument("--shards", type=int, default=1)
     given = parser.parse_args()
     if given.orders < 100:
         parser.error("give at least 100 orders, so that some are under way in the backup")
 
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR))
     report = asyncio.run(
-        run(Plan(given.seed, given.orders, given.kills, customers=min(400, given.orders // 4)))
+        run(Plan(given.seed, given.orders, given.kills, given.shards, customers=min(400, given.orders // 4)))
     )
     print(report)
     return bool(report.problems)

@@ -13,6 +13,7 @@ class Plan:
     seed: int
     orders: int
     kills: int
+    shards: int = 1
     customers: int = 400
     """Each has one order open at a time."""
     rate: int = 100
@@ -25,6 +26,8 @@ class Plan:
     """Whether the shop makes the mistakes that the audit is there to find."""
     product: Path | None = None
     """A folder with a copy of the `guild` package, for the workers to run instead."""
+    family = "single"
+    """The stage's topology."""
 
     def chance(self, purpose):
         return chance(self.seed, purpose)

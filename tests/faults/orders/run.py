@@ -84,6 +84,7 @@ class Shop(Stage):
         )
         guild = YAML(typ="safe").load(ROOT / "config/orders.yaml") | {
             "id": "chaos",
+            "shards": plan.shards,
             "import_paths": [str(ROOT / "agents")],
             "resources": {"bank": resource, "warehouse": resource},
             "limits": {
@@ -152,9 +153,10 @@ class Shop(Stage):
         async def finished():
             return await asyncio.to_thread(leftovers, self.url(CLIENT)) <= {"timers", "timer-data"}
 
-        await eventually(finished, 10 * _STALL_SECONDS, interval=0.5)
-        # A scan is no snapshot, so a message may have slipped past it.
-        await guild.wait_idle()
+        # A scan is no snapshot, so a message may slip past the first.
+        for _ in range(2):
+            await eventually(finished, 10 * _STALL_SECONDS, interval=0.5)
+            await guild.wait_idle()
         orders = {*orders, *[each.key async for each in guild.instances("order")]}
         histories = {
             order: (await guild.state(f"order/{order}") or {}).get("history", []) for order in orders
@@ -205,7 +207,7 @@ async def _finish_on_a_copy(day, ledger, report):
         report.copy.figures["handlers were under way in the backup"] = unfinished
         async with shop.trading(WORKERS[:2]) as guild:
             assert unfinished, "The backup was not taken under load."
-            await shop.close_the_books(guild, day.before_backup, day.cancelled, report.copy)
+            await shop.close_the_books(guild, day.placed_in_backup, day.cancelled_in_backup, report.copy)
 
 
 class _Day:
@@ -214,7 +216,9 @@ class _Day:
     def __init__(self, shop, guild, backup):
         self._plan, self._shop, self._guild, self.backup = shop.plan, shop, guild, backup
         self._numbers = map(str, range(self._plan.orders))
-        self.placed, self.cancelled, self.before_backup = set(), set(), set()
+        self.placed, self.cancelled = set(), set()
+        self.placed_in_backup, self.cancelled_in_backup = set(), set()
+        """The orders that the backup must have, and the cancels that it may have."""
         self._reached = defaultdict(asyncio.Event)
         self.kills = 0
 
@@ -277,5 +281,6 @@ class _Day:
 
     async def _back_up(self):
         await self._until_placed(0.5)
-        self.before_backup = set(self.placed)
+        self.placed_in_backup = set(self.placed)
         await back_up(self._shop.file, self.backup, self._shop.url(CLIENT))
+        self.cancelled_in_backup = set(self.cancelled)
