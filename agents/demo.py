@@ -44,6 +44,8 @@ async def start_afresh(guild: Guild, manager: User, customers: list[User]) -> No
     await guild.wait_idle()
     for customer in customers:
         await customer.forget()
+        for refund in [each async for each in guild.instances("refund", prefix=f"{customer.id}/")]:
+            await guild.delete(refund)
 
 
 async def turn(user: User, text: str) -> None:

@@ -4,7 +4,8 @@
                                      -> billing -> refund/<order> -> asks the manager, then pays
 
 An agent that takes a `ChatRequest` has one instance per user, so each customer has an `orders` and a
-`billing` of their own, with their own state.
+`billing` of their own, with their own state. That state goes when the customer asks to be forgotten.
+What the shop must keep is therefore in `refund`, which is shared: what it owes, and what it has paid.
 """
 
 import re
@@ -17,12 +18,15 @@ from guild import (
     AgentId,
     AskTimeout,
     BaseAgentProps,
+    Cancelled,
     ChatRequest,
     Context,
     Forwarded,
     Refused,
+    Request,
     Seconds,
     event,
+    query,
     rpc,
 )
 
@@ -75,9 +79,19 @@ class PayBack(BaseModel):
     order: Order
 
 
+class RefundRecord(BaseModel):
+    status: RefundStatus | None = None
+    receipt: str | None = None
+
+
+class GetRefund(Request[RefundRecord]):
+    pass
+
+
 class RefundEnded(BaseModel):
     number: int
     status: RefundStatus
+    news: str
 
 
 class Payout(BaseModel):
@@ -131,6 +145,8 @@ class Orders(Agent):
 
 
 class Refunds(BaseModel):
+    """The refunds that the customer has asked for, unless they have been forgotten since."""
+
     by_order: dict[int, RefundStatus] = {}
 
 
@@ -157,7 +173,9 @@ class Billing(Agent):
         """Say how many dollars the customer was charged and refunded, and how each refund stands."""
         check_customer(self, ctx)
         book = await ctx.ask(AgentId("orders", self.id.key), ListOrders(), expect=OrderBook)
-        refunds = self.state.by_order
+        refunds = {
+            order.number: status for order in book.orders if (status := await self.status(order.number, ctx))
+        }
         return Bill(
             charged=sum(order.price for order in book.orders),
             refunded=sum(order.price for order in book.orders if refunds.get(order.number) == "paid"),
@@ -168,7 +186,7 @@ class Billing(Agent):
     async def request_refund(self, message: RequestRefund, ctx: Context) -> str:
         """Start the refund of one of the customer's orders. They are told later how it ended."""
         check_customer(self, ctx)
-        if status := self.state.by_order.get(message.number):
+        if status := await self.status(message.number, ctx):
             raise Refused(f"The refund of order {message.number} is already {status}.")
         order = await ctx.ask(AgentId("orders", self.id.key), FindOrder(number=message.number), expect=Order)
         self.state.by_order[order.number] = "pending"
@@ -179,7 +197,16 @@ class Billing(Agent):
 
     @event
     async def note_refund(self, message: RefundEnded, ctx: Context) -> None:
-        self.state.by_order[message.number] = message.status
+        if message.number in self.state.by_order:
+            self.state.by_order[message.number] = message.status
+            await ctx.tell_user(message.news, user_id=self.id.key)
+        elif not self.state.by_order:
+            ctx.delete_self()  # The customer was forgotten, and news for them would start a new history.
+
+    async def status(self, number: int, ctx: Context) -> RefundStatus | None:
+        if known := self.state.by_order.get(number):
+            return known
+        return (await ctx.ask(f"refund/{self.id.key}/{number}", GetRefund())).status
 
 
 class RefundProps(BaseAgentProps):
@@ -192,20 +219,33 @@ class Refund(Agent):
     """One instance per order, keyed `<customer>/<number>`. Any worker may die at any line of it."""
 
     props: RefundProps
+    state: RefundRecord
+
+    @query
+    async def get(self, message: GetRefund, ctx: Context) -> RefundRecord:
+        return self.state
 
     @event
     async def pay_back(self, message: PayBack, ctx: Context) -> None:
         customer, order = self.id.key.rpartition("/")[0], message.order
-        status: RefundStatus
-        if order.price <= self.props.approval_above or await self.approved(customer, order, ctx):
-            receipt = await ctx.step("pay", self.pay, customer, order.price, ctx.idempotency_key("pay"))
-            payout = Payout(customer=customer, number=order.number, amount=order.price, receipt=receipt)
-            await ctx.publish("payouts", payout)
-            status, news = "paid", f"Your ${order.price} for the {order.item} is on its way back to you."
+        if status := self.state.status:
+            news = f"The refund of order {order.number} is already {status}."
         else:
-            status, news = "declined", f"Sorry, the refund for the {order.item} was not approved."
-        await ctx.send(AgentId("billing", customer), RefundEnded(number=order.number, status=status))
-        await ctx.tell_user(news, user_id=customer)
+            status, news = await self.settle(customer, order, ctx)
+        self.state.status = status
+        await ctx.send(
+            AgentId("billing", customer), RefundEnded(number=order.number, status=status, news=news)
+        )
+
+    async def settle(self, customer: str, order: Order, ctx: Context) -> tuple[RefundStatus, str]:
+        self.state.status = "pending"
+        if order.price > self.props.approval_above and not await self.approved(customer, order, ctx):
+            return "declined", f"Sorry, the refund for the {order.item} was not approved."
+        receipt = await ctx.step("pay", self.pay, customer, order.price, ctx.idempotency_key("pay"))
+        self.state.receipt = receipt
+        payout = Payout(customer=customer, number=order.number, amount=order.price, receipt=receipt)
+        await ctx.publish("payouts", payout)
+        return "paid", f"Your ${order.price} for the {order.item} is on its way back to you."
 
     async def approved(self, customer: str, order: Order, ctx: Context) -> bool:
         try:
@@ -215,7 +255,7 @@ class Refund(Agent):
                 expect=bool,
                 timeout=self.props.approval_timeout,
             )
-        except AskTimeout:
+        except (AskTimeout, Cancelled):  # The second is raised if the approver is forgotten.
             return False
 
     async def pay(self, customer: str, amount: int, idempotency_key: str) -> str:

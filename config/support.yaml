@@ -26,6 +26,7 @@ agents:
   - id: refund
     class_name: support.Refund
     description: Pays one order back, with the manager's approval if it is large
+    scope: shared  # so its records stay when a customer is forgotten
     properties:
       approver: manager
       approval_above: 100

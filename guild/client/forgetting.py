@@ -122,6 +122,8 @@ async def forget(connection: Connection, user: str, threads: list[str]) -> None:
     """`connection` is that of the user's shard."""
     keys, submit = connection.keys, connection.writer.submit
     threads = list({*threads, *await _threads_with_state(connection, user)})
+    # Screens learn of the end when the log goes, so there must be one. It expires long before a transcript.
+    await submit(lambda batch: announce_change(batch, batch.settings, user, None))
     await _remove_instances(connection, user, [None, *threads], "The user who was asked has been forgotten.")
     for shard in connection.shards:
         await _remove_traces(shard, user)

@@ -75,6 +75,40 @@ async def test_a_large_refund_waits_for_the_manager_while_the_chat_goes_on(desk,
     assert await say(desk, "ben", "my bill") == "You were charged $375, and got $0 back."
 
 
+async def test_the_news_of_a_refund_comes_in_the_thread_that_asked_for_it(desk):
+    thread = desk.user("ann").thread("kettle")
+    await thread.ask("refund 1001")
+    await desk.wait_idle()
+    assert "on its way back" in (await thread.transcript())[-1].text
+    assert await say(desk, "ann", "refund 1001") == "The refund of order 1001 is already paid."
+
+
+async def test_a_forgotten_customer_is_still_paid_but_only_once_and_is_not_brought_back(desk):
+    ann, manager = desk.user("ann"), desk.user("manager")
+    await say(desk, "ann", "refund order 1002")
+    await ann.forget()
+    assert await say(desk, "ann", "refund order 1002") == "The refund of order 1002 is already pending."
+    await ann.forget()
+
+    (question,) = await manager.questions()
+    await manager.answer(question.id, True)
+    await desk.wait_idle()
+    assert await ann.transcript() == []
+    kept = [str(each) for agent in await desk.directory() async for each in desk.instances(agent.id)]
+    assert [each for each in kept if "ann" in each] == ["refund/ann/1002"]
+    record = await desk.state("refund/ann/1002")
+    assert (record["status"], record["receipt"][:3]) == ("paid", "re_")
+
+    assert await say(desk, "ann", "refund order 1002") == "The refund of order 1002 is already paid."
+    assert "got $250 back" in await say(desk, "ann", "my bill")
+
+
+async def test_a_refund_whose_manager_is_forgotten_is_declined(desk):
+    await say(desk, "ann", "refund order 1002")
+    await desk.user("manager").forget()
+    assert "was not approved" in await last_heard(desk, "ann")
+
+
 async def test_a_refund_that_the_manager_ignores_is_declined(url):
     spec = GuildBuilder.from_file(FILE).build_spec()
     impatient = {"properties": {"approval_timeout": 0.05}}
