@@ -22,7 +22,7 @@ class About(BaseModel):
 
 @router.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
 async def chat_page() -> FileResponse:
-    return FileResponse(STATIC / "chat.html")
+    return FileResponse(STATIC / "chat" / "index.html")
 
 
 @router.get("/about")

@@ -1,7 +1,9 @@
+from datetime import date, datetime
+from decimal import Decimal
 from typing import Literal
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
 from guild import Agent, ChatRequest, Context, Guild, Refused, UserChatResponse, UserProxyAgent, rpc
 from tests.support.browser import browser  # noqa: F401
@@ -14,6 +16,30 @@ class Booking(BaseModel):
     seats: int
     room: Literal["inside", "garden"]
     note: str | None = None
+
+
+class Stop(BaseModel):
+    city: str
+    then: "Stop | None" = None
+
+
+class Trip(BaseModel):
+    budget: Decimal
+    day: date
+    leaves: datetime
+    names: list[str]
+    meals: list[Literal["breakfast", "lunch", "dinner"]]
+    route: Stop
+    bags: dict[str, int] = {}
+    seat: int | Literal["any"] = "any"
+    remark: str | None
+
+    @field_validator("budget")
+    @classmethod
+    def _enough(cls, budget):
+        if budget < 10:
+            raise ValueError("that buys no ticket")
+        return budget
 
 
 class Notes(BaseModel):
@@ -40,6 +66,8 @@ class Desk(Agent):
                 return f"You said {await ctx.ask_user(rest, expect=bool)}"
             case "book":
                 return repr(await ctx.ask_user("Who is coming?", expect=Booking))
+            case "plan":
+                return (await ctx.ask_user("What is the plan?", expect=Trip)).model_dump_json()
             case "note":
                 self.state.note += rest
                 return f"Noted: {self.state.note}"

@@ -10,25 +10,13 @@ from playwright.async_api import expect
 
 from guild import Guild
 from guild.gateway import create_app
+from tests.support.chat_page import confirm, say, sign_in
 from tests.support.gateways import SECRET, serving, token_for
 from tests.support.ports import HOST, Port
 from tests.support.servers import PROJECT
 from tests.support.waiting import eventually
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
-
-
-async def sign_in(browser, url, credential, **options):
-    page = await browser.open(url, **options)
-    await expect(page.locator("#credential")).to_be_focused()
-    await say(page, credential)
-    await expect(page.get_by_label("Message")).to_be_focused()
-    return page
-
-
-async def say(page, text):
-    await page.keyboard.insert_text(text)
-    await page.keyboard.press("Enter")
 
 
 @asynccontextmanager
@@ -91,7 +79,7 @@ async def test_the_page_works_by_keyboard_at_phone_width(browser, guild):
         await expect(page.get_by_role("button", name="Stop")).to_be_hidden()
 
         await say(page, "book")
-        await page.get_by_label("Name").focus()
+        await page.get_by_label("Name", exact=True).focus()
         await page.keyboard.type("Ann")
         for key in ("Tab", "4", "Tab", "g", "Tab", "Enter"):
             await press(key)
@@ -158,9 +146,7 @@ async def test_the_page_works_under_a_path_of_another_app(browser, guild):
         await say(page, "note this")
         await expect(page.get_by_role("article")).to_have_text(["note this", "Noted: this"])
 
-        page.on("dialog", lambda dialog: dialog.accept())
-        async with page.expect_navigation():
-            await page.get_by_role("button", name="Forget me").click()
+        await confirm(page, "Forget me")
         await expect(page.get_by_text("Nothing has been said yet")).to_be_visible()
     finally:
         server.should_exit = True

@@ -91,5 +91,7 @@ export class Session {
 }
 
 function unreachable(error) {
-  throw new Problem({ detail: `The gateway ${error.name === "TimeoutError" ? "does not answer" : "cannot be reached"}.` });
+  throw new Problem({
+    detail: `The gateway ${error.name === "TimeoutError" ? "does not answer" : "cannot be reached"}.`,
+  });
 }
