@@ -29,6 +29,37 @@ def test_piped_lines_are_turns_and_checked_answers(bank):
     assert (result.returncode, result.stderr) == (0, "")
 
 
+def test_threads_keep_their_own_transcripts_and_questions(bank):
+    bank.write_text(bank.read_text().replace("Teller}", "Teller, scope: thread}"))
+    dialogue = [
+        ("confirm", ["? Go ahead?"]),
+        ("/thread", ["A question waits in another thread: /thread work"]),
+        ("/etc/hosts", ["echo: /etc/hosts"]),
+        ("/delete", ["! The main thread cannot be renamed or deleted. /clear empties it."]),
+        ("/transcript", ["alice> /etc/hosts", "echo: /etc/hosts"]),
+        ("/clear", ["The thread is empty now."]),
+        ("/transcript", []),
+        ("/thread work", ["? Go ahead?"]),
+        ("/rename Big plans", []),
+        ("yes", ["confirmed: True"]),
+        ("/transcript", ["alice> confirm", "? Go ahead?", "answer> Yes", "confirmed: True"]),
+        ("/threads", ["  (main)", "* work    Big plans"]),
+        ("/delete", ["The thread is deleted. You are in the main one."]),
+        ("/threads", ["* (main)"]),
+    ]
+    typed = "".join(f"{line}\n" for line, _ in dialogue)
+    result = run_guild("chat", bank, "--user", "alice", "--thread", "work", input=typed, url="memory://")
+    assert result.stdout.splitlines() == [line for _, shown in dialogue for line in shown]
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_say_and_history_take_a_thread(bank, redis_url):
+    alice = bank, "--user", "alice"
+    assert run_guild("say", *alice, "--thread", "work", "hello", url=redis_url).stdout == "echo: hello\n"
+    assert "alice: hello" in run_guild("history", *alice, "--thread", "work", url=redis_url).stdout
+    assert run_guild("history", *alice, url=redis_url).stdout == "alice has no history.\n"
+
+
 def test_a_failed_turn_is_an_alert_and_the_next_goes_on(bank):
     result = run_guild("chat", bank, "--user", "alice", input="fail\nhello", url="memory://")
     alert, answer = result.stdout.splitlines()
@@ -122,6 +153,11 @@ def test_a_terminal_gets_a_prompt(bank, tmp_path):
             expect(b"answer (yes/no)>")
             os.write(terminal, b"\x03")
             expect(b"Cancelled")
+            os.write(terminal, b"/thread work\r")
+            expect(b"alice in work>")
+            os.write(terminal, b"/thread\r")
+            expect(b"(not answered)")
+            expect(b"alice>")
             os.write(terminal, b"/quit\r")
             assert chat.wait(PATIENCE) == 0
         finally:

@@ -3,7 +3,18 @@
 import sys
 
 from guild.cli import output
-from guild.core.users import AlertLevel, ContentPart, FilePart, ImagePart, SystemAlert
+from guild.core.users import (
+    AlertLevel,
+    ContentPart,
+    FilePart,
+    ImagePart,
+    Question,
+    SystemAlert,
+    Transcript,
+    UserChatRequest,
+    UserChatResponse,
+    UserMessage,
+)
 
 _ALERT_STYLES = {AlertLevel.INFO: "cyan", AlertLevel.WARNING: "yellow", AlertLevel.ERROR: "red"}
 
@@ -42,6 +53,28 @@ class Screen:
             self._end_pieces()
         elif text:
             self.line(text)
+
+    def transcript(self, transcript: Transcript, user_id: str, most: int | None = None) -> None:
+        """Show a thread, or only its last entries. Open questions are left out."""
+        entries = transcript[-most:] if most else transcript
+        if earlier := len(transcript) - len(entries):
+            self.note(f"({earlier} earlier: /transcript shows all)")
+        for entry in entries:
+            match entry.message:
+                case UserMessage(content=content) | UserChatRequest(content=content):
+                    self.line(f"{user_id}> {words_for(content or '')}", "bold")
+                case UserChatResponse(content=content):
+                    self.answer(words_for(content))
+                case SystemAlert() as alert:
+                    self.alert(alert)
+                case Question() as question if entry.kind != "question":
+                    self.question(question.text)
+                    self.line(f"answer> {entry.text}" if question.answered else "(not answered)", "bold")
+                case _ if entry.kind == "stopped":
+                    self.line(entry.text)
+        for draft in transcript.drafts.values():
+            self.line(draft)
+            self.note("(still being answered)")
 
     def alert(self, alert: SystemAlert) -> None:
         self.line(f"! {alert.title}: {alert.content}", _ALERT_STYLES[alert.level])

@@ -12,19 +12,36 @@ if TYPE_CHECKING:
     from guild.client.users import User
     from guild.core.users import UserEvent
 
+
+def _as_typed(text: str | None) -> str | None:
+    return text and as_typed(text)
+
+
 _Target = Annotated[
     str | None, typer.Option("--target", metavar="AGENT", help="A user-facing agent to talk to.")
 ]
+_Thread = Annotated[
+    str | None,
+    typer.Option(
+        "--thread", metavar="ID", callback=_as_typed, help="One of the user's threads. A new id starts one."
+    ),
+]
 
 
-def chat(source: GuildArgument, user: UserOption, target: _Target = None, url: UrlOption = None) -> None:
+def chat(
+    source: GuildArgument,
+    user: UserOption,
+    thread: _Thread = None,
+    target: _Target = None,
+    url: UrlOption = None,
+) -> None:
     """Talk to a guild, at a prompt or from a pipe. With no live worker, this runs the file itself."""
     from guild.cli.chat.fallback_worker import guild_with_worker
     from guild.cli.chat.session import Chat
 
     async def converse() -> int:
         async with guild_with_worker(source, url) as guild:
-            return await Chat(guild, user, target).run()
+            return await Chat(guild, user, target).run(thread)
 
     raise typer.Exit(loop.run(converse()))
 
@@ -33,6 +50,7 @@ def say(
     source: GuildArgument,
     text: Annotated[str, typer.Argument(metavar="TEXT", callback=as_typed, help="What the user says.")],
     user: UserOption,
+    thread: _Thread = None,
     target: _Target = None,
     url: UrlOption = None,
     as_json: JsonOption = False,
@@ -44,7 +62,7 @@ def say(
 
     async def take_turn() -> int:
         async with guild_with_worker(source, url) as guild:
-            event = await _outcome(guild.user(user), text, target)
+            event = await _outcome(guild.user(user), thread, text, target)
             if as_json:
                 about = {"kind": event.kind, "conversation_id": event.conversation_id, "text": event.text}
                 output.show_json({**about, "message": event.message})
@@ -59,14 +77,17 @@ def say(
     raise typer.Exit(loop.run(take_turn()))
 
 
-async def _outcome(user: "User", text: str, target: str | None) -> "UserEvent":
+async def _outcome(user: "User", thread_id: str | None, text: str, target: str | None) -> "UserEvent":
     """Wait for the event that ends the turn, or for the question at which the turn stops."""
     import asyncio
 
-    events = user.events()
+    from guild.cli.chat.threads import thread_of
+
+    thread, events = thread_of(user, thread_id), user.events()
     for question in await user.questions():
-        output.complain(f"An open question, which `guild chat` can answer: {question.text}")
-    turn = (await user.send(text, target=target)).conversation_id
+        if question.thread_id == thread_id:
+            output.complain(f"An open question, which `guild chat` can answer: {question.text}")
+    turn = (await thread.send(text, target=target)).conversation_id
     try:
         while True:
             event = await anext(events)
@@ -77,17 +98,22 @@ async def _outcome(user: "User", text: str, target: str | None) -> "UserEvent":
             if event.kind in ("response", "alert"):
                 output.complain(event.text)
     except asyncio.CancelledError:
-        await user.cancel()
+        await thread.cancel()
         raise
 
 
 def history(
-    source: GuildArgument, user: UserOption, url: UrlOption = None, as_json: JsonOption = False
+    source: GuildArgument,
+    user: UserOption,
+    thread: _Thread = None,
+    url: UrlOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Print what a user and the guild have said to each other."""
     from guild.cli.chat.screen import words_for
+    from guild.cli.chat.threads import thread_of
 
-    entries = loop.as_client(source, url, lambda guild: guild.user(user).history())
+    entries = loop.as_client(source, url, lambda guild: thread_of(guild.user(user), thread).history())
     if as_json:
         output.show_json(entries)
         return
