@@ -227,17 +227,22 @@ async def test_two_thousand_dead_letters_are_counted_paged_filtered_and_cleared(
     assert [str(letter.agent) for letter in await guild.dead_letters()] == ["cards/1", "mail/late"]
 
 
-async def test_a_selection_is_retried_in_its_old_order(redis_url, browser):
-    async with Guild.run(shop.spec(), redis_url) as guild, serving(guild) as site:
-        sent = await asyncio.gather(*(guild.send("mail", Approve()) for _ in range(12)))
+async def test_a_selection_from_several_shards_is_retried_in_its_old_order(redis_url, browser):
+    async def order():
+        letters = sorted(await guild.dead_letters(), key=lambda letter: letter.agent.key)
+        return [letter.message_id for letter in letters]
+
+    spec = shop.spec().model_copy(update={"shards": 3})
+    async with Guild.run(spec, redis_url) as guild, serving(guild) as site:
+        sent = await asyncio.gather(*(guild.send(f"mail/{n // 12}", Approve()) for n in range(72)))
         await guild.wait_idle()
         page = await open_console(browser, f"{site.url}/console#dead")
-        await press(page, "Select all 12")
-        await expect(page.locator("#selected")).to_have_text("12 selected")
+        await press(page, "Select all 72")
+        await expect(page.locator("#selected")).to_have_text("72 selected")
         await press(page, "Retry")
-        await expect(page.locator("#selection-result")).to_have_text("Retried 12 dead letters.")
+        await expect(page.locator("#selection-result")).to_have_text("Retried 72 dead letters.")
         await guild.wait_idle()
-        assert [each.message_id for each in await guild.dead_letters()] == [each.message_id for each in sent]
+        assert await order() == [each.message_id for each in sent]
 
 
 async def test_a_trace_finds_what_is_queued_and_follows_it_to_its_end(redis_url, browser):
