@@ -12,7 +12,7 @@ export PATH := $(CURDIR)/.tools/redis/bin:$(CURDIR)/.tools/node/bin:$(PATH)
 run: .venv/.installed server
 	@$(BIN)/python agents/demo.py
 
-test: lint server node
+test: lint server test-typescript
 	$(BIN)/pytest -n 2
 
 # The quick loop: all but the tests that start a process, such as Redis or a worker.
@@ -184,3 +184,17 @@ bench-maps: .venv/.installed-dev server
 .PHONY: exchange
 exchange: .venv/.installed-dev server
 	$(BIN)/python -m tests.services.exchange $(ARGS)
+
+# The package in typescript/: its build, and then its linter, type checks and own tests.
+.PHONY: typescript test-typescript
+typescript: typescript/dist/index.js
+
+test-typescript: typescript
+	cd typescript && npm run --silent lint && npm test --silent
+
+typescript/dist/index.js: typescript/node_modules/.installed typescript/tsconfig.json $(wildcard typescript/src/*.ts typescript/src/*/*.ts)
+	cd typescript && npm run --silent build
+
+typescript/node_modules/.installed: typescript/package.json | node
+	cd typescript && npm install --no-audit --no-fund
+	@touch $@

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 # Not every JSON or TOML file: agents may write their data beside their code.
 _WATCHED = (".py", ".yaml", ".yml")
+_CHILDREN = (".js", ".mjs", ".cjs", ".ts", ".mts")
 
 
 async def valid_changes(
@@ -28,9 +29,10 @@ async def valid_changes(
     assert source
     folders = {(source.parent / path).resolve() for path in (".", *spec.import_paths)}
     guild_file = str(source.parent.resolve() / source.name)
+    watched = _WATCHED + _CHILDREN if any(agent.command for agent in spec.agents) else _WATCHED
 
     def matters(change: Change, path: str) -> bool:
-        return (path.endswith(_WATCHED) or path == guild_file) and not_ignored(change, path)
+        return (path.endswith(watched) or path == guild_file) and not_ignored(change, path)
 
     async for changes in awatch(
         *filter(Path.is_dir, folders), watch_filter=matters, ignore_permission_denied=True

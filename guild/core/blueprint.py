@@ -60,12 +60,14 @@ class Blueprint:
         self.signals = self._signals()
         self.queries = self._queries()
         """The wire names of the requests that its `@query` methods answer."""
-        self.classes = unique_names(self._message_classes())
+        named = unique_names(self._message_classes())
+        self.classes = {name: cls for name, cls in named.items() if not hasattr(cls, "__guild_schema__")}
+        """Those that stand for a child process's messages are left out, so that they clash with none."""
         for each in self.classes.values():
             introduce(each)
         self.competes = any(handler.mark.busy != "queue" for handler in self.handlers)
         self.scope = self._scope()
-        self._by_name = {name: self._takers(name) for name in (*self.classes, "str")}
+        self._by_name = {name: self._takers(name) for name in (*named, "str")}
         self._for_any = self._takers("")
 
     def candidates(self, name: str) -> list[Handler]:

@@ -22,6 +22,8 @@ class _Workers(_Group):
     """How long a stopping worker lets running handlers finish."""
     blocked_loop_limit: Seconds = 120.0
     """How long a handler may block the event loop before the worker gives up its leases."""
+    child_timeout: Seconds = 30.0
+    """How long an agent's child process may take to start, or leave the worker without an answer."""
     partitions: int = Field(8, ge=1, le=1024)
     """Partitions of an agent that names no number: the most workers that can share it."""
     concurrency: int = Field(100, ge=1)
@@ -50,7 +52,7 @@ class _Failures(_Group):
     handler_timeout: Seconds = 900.0
     """Running time of a handler that names no `timeout=`."""
     max_crashes: int = Field(2, ge=1)
-    """Deaths of a worker that was running one message alone, before that one becomes a dead letter."""
+    """Deaths of a process that was running one message alone, before that one becomes a dead letter."""
     redis_timeout: Seconds = 5.0
     """How long Redis may stay silent before a connection is given up."""
     send_timeout: Seconds = 10.0

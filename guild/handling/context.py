@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
+from guild.children.control import RunControl
 from guild.core.context import ASK_TIMEOUT, QUESTION_TIMEOUT, Args, Context, Targets
 from guild.core.dialogues import BoundDialogue, DialogueProtocol
 from guild.core.directory import Directory
@@ -22,6 +23,7 @@ from guild.core.workflows.limits import LimitName
 from guild.core.workflows.retry import Retry
 from guild.handling.calls import asking, dialogues, questions, receiving, screens, sending, steps
 from guild.handling.checkpoints import Checkpoints
+from guild.handling.control import Control
 from guild.handling.interfaces import InstanceAccess
 from guild.handling.mailbox import Delivery
 from guild.handling.outbox import Outbox
@@ -48,6 +50,9 @@ class HandlerContext(Context):
         self._instance = instance
         self._outbox = outbox
         self._checkpoints = checkpoints
+
+    def _control(self) -> RunControl:
+        return Control(self._delivery, self._instance, self._outbox, self._checkpoints)
 
     # Facts
 

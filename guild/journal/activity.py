@@ -25,7 +25,11 @@ _AS_COMPLETED = {"as_completed": "fs", "_AsCompletedIterator.__init__": "aws"}
 _WATCHED = ("call_soon", "call_later", "call_at")
 
 # Functions in which a task waits for tasks that it has started, and for nothing else.
-_JOINS = {("asyncio.taskgroups", "__aexit__"), ("guild.outbound.gathering", "gather")}
+_JOINS = {
+    ("asyncio.taskgroups", "__aexit__"),
+    ("guild.outbound.gathering", "gather"),
+    ("guild.children.run", "_join_calls"),
+}
 # Functions in which a task waits for a word from another, which may have been cancelled.
 _HANDOFFS = {("asyncio.locks", "wait"), *(("asyncio.queues", name) for name in ("get", "put"))}
 

@@ -65,7 +65,7 @@ class Turns:
         """The field whose turn it is."""
         self._looking: asyncio.Handle | None = None
         self._outside = contextvars.Context()
-        self._closed = self._interrupted = False
+        self._closed = self._interrupted = self._paused = False
         activity.on_stir, activity.on_interrupt = self.look_again, self._interrupt
 
     def close(self) -> None:
@@ -158,6 +158,17 @@ class Turns:
         finally:
             self.end_work()
 
+    def pause(self) -> None:
+        """Until `resume`, no turn is given. It is for a handler whose code runs in another process."""
+        if not self._paused:
+            self._paused = True
+            self.start_work()
+
+    def resume(self) -> None:
+        if self._paused:
+            self._paused = False
+            self.end_work()
+
     def _new_wait(self, entry: Entry) -> _Wait:
         self._schedule_look()
         return _Wait(entry, asyncio.current_task(self._loop), self._loop.create_future())
@@ -180,6 +191,8 @@ class Turns:
             self.look_again()
         elif self._interrupted:
             self._unblock()
+        elif self._paused:
+            return
         elif give := self._next_turn():
             if self._runner.acquire_slot():
                 give()

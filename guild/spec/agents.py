@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from guild.children.program import Program
 from guild.core.agent import BaseAgentProps
 from guild.core.blueprint import Blueprint, blueprint_of
 from guild.core.errors import DefinitionError
@@ -25,7 +26,7 @@ def bind(agent: AgentSpec, guild: GuildSpec | None, at: KeyPath) -> list[Finding
     try:
         model = find_blueprint(agent, guild).props_class
     except DefinitionError as error:
-        return [Finding((*at, "class_name"), str(error))]
+        return [Finding((*at, code_key(agent)), str(error))]
     objects = live_objects(agent)
     if not isinstance(objects.props, model):
         try:
@@ -43,12 +44,29 @@ def find_blueprint(agent: AgentSpec, guild: GuildSpec | None) -> Blueprint:
     objects = live_objects(agent)
     if objects.cls is not None:
         return blueprint_of(objects.cls)
-    folders = import_folders(guild) if guild else []
-    # Reading a class looks up its annotations by module name, so it belongs inside the search.
-    with searching([folder for folder in folders if os.path.isdir(folder)]):
-        blueprint = blueprint_of(import_class(agent.class_name, folders))
+    if agent.class_name:
+        folders = import_folders(guild) if guild else []
+        # Reading a class looks up its annotations by module name, so it belongs inside the search.
+        with searching([folder for folder in folders if os.path.isdir(folder)]):
+            blueprint = blueprint_of(import_class(agent.class_name, folders))
+    else:
+        from guild.children.agent import agent_class  # Only a guild that has a child pays for this import.
+
+        assert guild
+        blueprint = blueprint_of(agent_class(program_of(agent, guild)))
     set_live_objects(agent, LiveObjects(blueprint.cls, objects.props))
     return blueprint
+
+
+def code_key(agent: AgentSpec) -> str:
+    """The key at which a problem with the agent's code is reported."""
+    return "command" if agent.command else "class_name"
+
+
+def program_of(agent: AgentSpec, guild: GuildSpec) -> Program:
+    assert agent.command
+    folder = guild.source.parent if guild.source else Path()
+    return Program(agent.command, folder, agent.id, agent.properties, guild.settings.child_timeout)
 
 
 def import_folders(guild: GuildSpec) -> list[Path]:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -59,6 +59,11 @@ class AgentBuilder(_Builder):
         name = re.split("[.:]", str(getattr(agent_class, "__name__", agent_class)).partition("[")[0])[-1]
         words = re.sub("(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name)
         super().__init__(class_name=agent_class, id=words.lower())
+
+    @classmethod
+    def for_command(cls, id: str, command: Sequence[str | os.PathLike[str]]) -> Self:
+        """Start the spec of an agent whose handlers are in another program."""
+        return cls(id)._set(id=id, class_name=None, command=command)
 
     def set_properties(self, properties: BaseAgentProps | Mapping[str, Any]) -> Self:
         return self._set(properties=properties)

@@ -8,7 +8,7 @@ from guild.core.blueprint import blueprint_of, unique_names
 from guild.core.errors import DefinitionError, InvalidValue, did_you_mean
 from guild.core.ids import AgentId, check_length
 from guild.core.users import UserProxyAgentProps
-from guild.spec.agents import bind, find_blueprint, import_folders
+from guild.spec.agents import bind, code_key, find_blueprint, import_folders
 from guild.spec.gateway import split_tool
 from guild.spec.models import GuildSpec, live_objects
 from guild.spec.problems import Finding, KeyPath, refuse, without_mistakes
@@ -101,7 +101,7 @@ def _check_classes(spec: GuildSpec, ids: Collection[str]) -> Iterator[Finding]:
     for index, agent in enumerate(spec.agents):
         at: KeyPath = ("agents", index)
         yield from (found := bind(agent, spec, at))
-        if any(finding.path == (*at, "class_name") for finding in found):
+        if any(finding.path == (*at, code_key(agent)) for finding in found):
             continue
         blueprint = find_blueprint(agent, spec)
         for name, cls in blueprint.classes.items():

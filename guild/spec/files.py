@@ -99,7 +99,7 @@ class GuildFile:
 
     def _read_agent(self, data: Any, index: int, guild: GuildSpec) -> AgentSpec:
         agent = self._salvage(AgentSpec, data, ("agents", index))
-        if self._import_classes and agent.properties:
+        if self._import_classes and agent.properties and agent.class_name:
             with suppress(DefinitionError):  # The checks report it.
                 model = find_blueprint(agent, guild).props_class
                 node = self._trail(("agents", index, "properties"))[-1][0]

@@ -45,6 +45,12 @@ def _class_name(name: str) -> str:
     return ".".join(parts)
 
 
+def _command(words: tuple[str, ...]) -> tuple[str, ...]:
+    if not (words and words[0]) or any("\0" in word for word in words):
+        raise InvalidValue("A command is a program and its arguments, as in [node, pricing.mjs].")
+    return words
+
+
 def _factory(value: Any) -> Any:
     if callable(value):
         return value
@@ -106,8 +112,12 @@ class AgentSpec(Spec):
 
     id: Annotated[str, valid_name("agent id")]
     """What other agents call it: letters, digits, '_', '.' and '-'."""
-    class_name: Annotated[str, AfterValidator(_class_name)]
+    class_name: Annotated[str, AfterValidator(_class_name)] | None = None
     """Its class, as module.Class."""
+    command: Annotated[tuple[Annotated[str, Written], ...], AfterValidator(_command)] | None = Field(
+        None, exclude_if=lambda words: words is None
+    )
+    """In place of a class, a program with its handlers, and the arguments. It runs in this file's folder."""
     name: str = ""
     """What people see. The default is the id."""
     description: str = ""
@@ -128,7 +138,7 @@ class AgentSpec(Spec):
     """How long an instance's state is kept after its last message. The default is for ever."""
 
     # With the fields that they stand for, so that a copy with other values does not inherit them.
-    _live_objects: tuple[str, dict[str, Any], LiveObjects] = PrivateAttr(("", {}, LiveObjects()))
+    _live_objects: tuple[object, dict[str, Any], LiveObjects] = PrivateAttr(("", {}, LiveObjects()))
 
     @model_validator(mode="wrap")
     @classmethod
@@ -142,6 +152,10 @@ class AgentSpec(Spec):
             data["properties"] = given.model_dump(exclude_unset=True, by_alias=True)
             objects = replace(objects, props=given)
         agent = validate(_named(data))
+        if agent.class_name is None and agent.command is None:
+            raise InvalidValue("The key 'class_name' is missing. Give it a value, or give a 'command'.")
+        if agent.class_name and agent.command:
+            raise InvalidValue("An agent has a 'class_name' or a 'command', not both. Remove one.")
         set_live_objects(agent, objects)
         return agent
 
@@ -231,16 +245,21 @@ def _named(data: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**data, "name": data["id"]} if unnamed else data
 
 
+def _code(agent: AgentSpec) -> object:
+    """What decides the agent's class. One program may serve several agents."""
+    return agent.class_name or (agent.command, agent.id)
+
+
 def live_objects(agent: AgentSpec) -> LiveObjects:
-    class_name, properties, objects = agent._live_objects
+    code, properties, objects = agent._live_objects
     return LiveObjects(
-        objects.cls if class_name == agent.class_name else None,
+        objects.cls if code == _code(agent) else None,
         objects.props if properties == agent.properties else None,
     )
 
 
 def set_live_objects(agent: AgentSpec, objects: LiveObjects) -> None:
-    agent._live_objects = (agent.class_name, dict(agent.properties), objects)
+    agent._live_objects = (_code(agent), dict(agent.properties), objects)
 
 
 def set_source(spec: GuildSpec, source: Path | None) -> None:

@@ -48,5 +48,7 @@ def findings(guild: GuildSpec) -> Iterator[Finding]:
         except DefinitionError as error:
             yield Finding(("resources", name, "factory"), str(error))
     for index, agent in enumerate(guild.agents):
-        with suppress(DefinitionError):  # The check of the classes reports it.
-            yield from missing(find_blueprint(agent, guild), guild.resources, ("agents", index, "class_name"))
+        if agent.class_name:
+            with suppress(DefinitionError):  # The check of the classes reports it.
+                at = "agents", index, "class_name"
+                yield from missing(find_blueprint(agent, guild), guild.resources, at)

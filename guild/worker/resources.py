@@ -15,6 +15,7 @@ from typing import Any
 from guild.core.errors import GuildError, InvalidValue, describe, did_you_mean
 from guild.core.log import get_logger
 from guild.outbound.declarations import Hosting
+from guild.spec.agents import program_of
 from guild.spec.models import GuildSpec
 from guild.spec.problems import refuse
 from guild.spec.resources import find_factory, missing
@@ -34,6 +35,8 @@ class Resources:
         """Give an agent the resources that it uses, and open those that no other agent has needed yet."""
         refuse(missing(hosting.blueprint, {*guild.resources, *self._given}, (hosting.spec.id,)))
         async with self._opening:
+            if hosting.spec.command and hasattr(hosting.blueprint.cls, "_declared"):  # It is not a fake.
+                await self._start_child(hosting, guild)
             for attribute, name in hosting.blueprint.resources.items():
                 if name not in self._open:
                     self._open[name] = (
@@ -45,6 +48,14 @@ class Resources:
         """Leave the resources, the last one first."""
         self._open.clear()
         await self._exits.aclose()
+
+    async def _start_child(self, hosting: Hosting, guild: GuildSpec) -> None:
+        from guild.children.supervisor import Supervisor
+
+        if (name := f"{hosting.spec.id}'s child") not in self._open:
+            supervisor = Supervisor(program_of(hosting.spec, guild), guild.id, guild.settings)
+            self._open[name] = await self._exits.enter_async_context(supervisor)
+        hosting.resources["_supervisor"] = self._open[name]
 
     async def _start(self, name: str, guild: GuildSpec) -> object:
         # A slip in the name of a fake must not open the real thing.

@@ -109,7 +109,8 @@ class Codec:
 
     @cached_property
     def schema(self) -> dict[str, Any]:
-        return self.adapter.json_schema()
+        given: dict[str, Any] | None = getattr(self._annotation, "__guild_schema__", None)
+        return self.adapter.json_schema() if given is None else given
 
     @cached_property
     def wire_schema(self) -> dict[str, Any]:

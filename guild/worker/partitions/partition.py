@@ -296,7 +296,13 @@ class Partition:
 
     def _answer(self, delivery: Delivery) -> None:
         self._queries.add(query := Query(delivery, self.inbox, self._shared))
-        query.task.add_done_callback(lambda _: self._queries.remove(query))
+        query.task.add_done_callback(lambda _: self._answered(query, delivery))
+
+    def _answered(self, query: Query, delivery: Delivery) -> None:
+        self._queries.remove(query)
+        if query.must_run_again:
+            self.inbox.count(delivery, -1)
+            self._answer(delivery)
 
     def _loaded(self, instances: list[Instance], states: asyncio.Future[list[bytes | None]]) -> None:
         shared = self._shared

@@ -19,6 +19,7 @@ class Query:
     """The `InstanceAccess` of one query. It has an object of its own, and no slot, journal or mailbox."""
 
     last_read_at = None
+    _stopped = False
 
     def __init__(self, delivery: Delivery, inbox: Inbox, shared: Collaborators) -> None:
         services = shared.services
@@ -43,7 +44,13 @@ class Query:
         )
         self.task.add_done_callback(self._ended)
 
+    @property
+    def must_run_again(self) -> bool:
+        """Whether its run has started over, as it does when the agent's child process dies."""
+        return self._run.life.interruption == "abandoned" and not self._stopped
+
     def stop(self) -> None:
+        self._stopped = True
         self._run.life.interrupt("abandoned")
 
     async def _answer(self, states: Awaitable[list[bytes | None]]) -> None:
