@@ -108,9 +108,10 @@ bench-gateway: .venv/.installed-dev server
 
 # A seeded run under faults. Sizes are for each seed: make chaos SEEDS="1 2 3" FAULTS=170 MESSAGES=340000
 # ONLY=single, restarts, cluster, cluster-wait, sentinel, sentinel-wait or shards-wait runs one topology's share.
+# ONLY=mixed runs the guild in Python and TypeScript.
 # JOBS=2 makes two runs at a time, each with servers of its own.
 .PHONY: chaos
-chaos: .venv/.installed-dev server
+chaos: .venv/.installed-dev server typescript
 	$(BIN)/python -m tests.faults.chaos $(if $(SEEDS),--seeds $(SEEDS)) $(if $(FAULTS),--faults $(FAULTS)) \
 		$(if $(MESSAGES),--messages $(MESSAGES)) $(if $(ONLY),--only $(ONLY)) $(if $(JOBS),--jobs $(JOBS))
 
@@ -198,3 +199,8 @@ typescript/dist/index.js: typescript/node_modules/.installed typescript/tsconfig
 typescript/node_modules/.installed: typescript/package.json | node
 	cd typescript && npm install --no-audit --no-fund
 	@touch $@
+
+# The relay in TypeScript beside the one in Python. For a quick look: make bench-typescript ARGS="--rounds 1"
+.PHONY: bench-typescript
+bench-typescript: .venv/.installed-dev server typescript
+	$(BIN)/python -m tests.bench.typescript $(ARGS)

@@ -137,12 +137,14 @@ class Rig:
             sample = done(), time.perf_counter()
             if sample[0] and not first:
                 first, cpu, own_cpu = sample, self._redis_cpu(), cpu_seconds(process.pid)
+                children = {pid: cpu_seconds(pid) for pid in _children(process.pid)}
             if sample[0] >= count:
                 handled = sample[0] - first[0]
                 return {
                     "rate": handled / (sample[1] - first[1]),
                     "redis_us": (self._redis_cpu() - cpu) / handled * 1e6,
                     "worker_us": (cpu_seconds(process.pid) - own_cpu) / handled * 1e6,
+                    "children_us": sum(cpu_seconds(pid) - children[pid] for pid in children) / handled * 1e6,
                 }
             assert sample[1] < deadline and getattr(process, "popen", process).poll() is None, (
                 "It has stalled."
@@ -166,6 +168,10 @@ def _result(command):
         list(map(str, command)), stdout=subprocess.PIPE, check=True, cwd=ROOT, env=environment()
     )
     return json.loads(output.stdout or "null")
+
+
+def _children(pid):
+    return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
 
 
 def memory_mb(pid, field):

@@ -9,9 +9,9 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from guild import AgentBuilder, Guild, GuildBuilder, RawMessage, SpecError
-from guild.spec.files import load_spec
 from guild.children.process import Process
 from guild.children.protocol import protocol_schema
+from guild.spec.files import load_spec
 from tests.support.node import node_command
 from tests.support.processes import ROOT, run_guild
 

@@ -12,12 +12,14 @@ from time import monotonic
 
 import structlog
 
+from tests.faults.chaos import mixed
 from tests.faults.chaos.plan import Plan
 from tests.faults.chaos.run import run
 
 # A failover takes seconds, and a single server has the most kinds of fault.
 _SHARES = {"single": 20, "cluster": 6, "cluster-wait": 4, "sentinel": 4, "sentinel-wait": 4, "restarts": 2}
 _SHARES["shards-wait"] = 10
+_SHARES["mixed"] = 5  # Not a topology: the guild in two languages, on a single server.
 
 
 def main():
@@ -61,7 +63,7 @@ def main():
 
 def _play(plan):
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR))
-    return asyncio.run(run(plan))
+    return asyncio.run(mixed.run(plan) if plan.topology == "mixed" else run(plan))
 
 
 def _positive(text):
