@@ -1,4 +1,4 @@
-"""The protocol as its page describes it, and what a guild file's check says of a child that cannot be used."""
+"""The protocol as its page describes it, and what a check says of a child that cannot be used."""
 
 import json
 import re
@@ -44,7 +44,6 @@ async def test_an_agent_with_no_sdk_handles_a_message_and_runs_a_step(url, monke
     assert {message["method"] for message in said} == {"initialize", "handle", "step", "resume"}
     for message in said:
         check(message["params"], message["method"])
-    assert len(Path(BARE[-1]).read_text().splitlines()) < 100
 
 
 def test_the_schema_and_the_page_are_up_to_date():
@@ -58,6 +57,7 @@ def test_the_schema_and_the_page_are_up_to_date():
     for message in (with_method := [each for each in shown if "method" in each]):
         check(message["params"], message["method"])
     assert len(with_method) == 6
+    assert len(Path(BARE[-1]).read_text().splitlines()) < 100
 
 
 def declaring(**declaration):
