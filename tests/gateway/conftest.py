@@ -5,7 +5,7 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel, field_validator
 
-from guild import Agent, ChatRequest, Context, Guild, Refused, UserChatResponse, UserProxyAgent, rpc
+from guild import Agent, ChatRequest, Context, Guild, Refused, ToolUse, UserChatResponse, UserProxyAgent, rpc
 from tests.support.browser import browser  # noqa: F401
 from tests.support.gateways import serving
 from tests.support.guilds import spec_of
@@ -68,6 +68,9 @@ class Desk(Agent):
                 return repr(await ctx.ask_user("Who is coming?", expect=Booking))
             case "plan":
                 return (await ctx.ask_user("What is the plan?", expect=Trip)).model_dump_json()
+            case "tool":
+                await ctx.show(ToolUse(id="1", name="search", status="done"))
+                return rest
             case "note":
                 self.state.note += rest
                 return f"Noted: {self.state.note}"

@@ -32,7 +32,7 @@ async def test_streams_queues_stops_failures_and_answers_look_the_same_in_every_
     await say(live, "fail")
     await expect(live.locator(".alert.error")).to_be_visible()
     for number in range(8):
-        await guild.user("alice").ask(f"stream **{number}**")
+        await guild.user("alice").ask(f"tool **{number}**")
     await expect(live.locator(".assistant strong")).to_have_count(8)
     await second.goto(site.url)
     await all_agree(live, second)

@@ -2,6 +2,8 @@
 // An event changes it here as it changes the stored one, which is why all tabs agree. Nothing here touches the page.
 
 const MOST_ENTRIES = 1000;
+/** Any other kind, such as a model's use of a tool, would be missing after a reload. */
+const TRANSCRIBED = new Set(["message", "response", "alert", "question", "question_closed"]);
 
 export class Thread {
   /** Each has a `key`, which is the same whether it was stored or came as an event. */
@@ -33,6 +35,7 @@ export class Thread {
     const draft = this.#drafts.get(conversation) ?? "";
     if (kind === "chunk") return this.#drafts.set(conversation, draft + event.text);
     if (kind === "reset") return this.#drafts.delete(conversation);
+    if (!TRANSCRIBED.has(kind)) return;
     if (kind === "message") this.turns.add(conversation);
     if (event.ends_turn) {
       if (kind === "alert" && draft) this.#add({ kind: "stopped", text: draft, conversation_id: conversation });
