@@ -1,10 +1,14 @@
-# The support desk, with a language model in the place of triage. The defaults suit a local Ollama.
+# The support desk, with a language model in the place of triage, which hands broken things to a second one.
+# The defaults suit a local Ollama. To approve a replacement, chat as `--user manager` in another terminal.
 #   LLM_BASE_URL=http://localhost:8080/v1 LLM_MODEL=my-model guild chat config/assistant.yaml --user alice
 # If the server needs a key, put it in OPENAI_API_KEY.
 id: assistant
 name: Assistant
 description: A language model that looks up orders, explains bills and starts refunds
 import_paths: [../agents]
+
+limits:
+  model: {concurrency: 4}
 
 agents:
   - id: user_proxy
@@ -25,6 +29,21 @@ agents:
         - orders.find_order
         - billing.get_bill
         - billing.request_refund
+      handoffs: [repairs]
+      limit: model
+
+  - id: repairs
+    class_name: repairs.Repairs  # It has two function tools, of which one needs the manager's approval.
+    description: Checks warranties, and replaces things that are broken
+    properties:
+      base_url: "${LLM_BASE_URL:-http://localhost:11434/v1}"
+      model: "${LLM_MODEL:-qwen2.5:7b}"
+      system_prompt: >-
+        You deal with a shop's broken goods. Check the warranty before you send a replacement, and hand
+        anything else back to the assistant. Use few words.
+      tools: [orders.list_orders]
+      handoffs: [assistant]
+      limit: model
 
   - id: orders
     class_name: support.Orders

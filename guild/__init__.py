@@ -1,7 +1,7 @@
 """Durable agents that talk through Redis Streams.
 
-The names in `guild._public`, imported from here, and those that `guild.gateway` and `guild.testing`
-export are the public surface. Every other module is private.
+The names in `guild._public`, imported from here, and those that `guild.gateway`, `guild.testing` and
+the adapters in `guild.integrations` export are the public surface. Every other module is private.
 """
 
 from importlib import import_module as _import_module

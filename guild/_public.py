@@ -3,7 +3,10 @@
 from guild.api.blocking import BlockingGuild
 from guild.api.guild import Guild
 from guild.builtin.llm import LLMAgent
-from guild.builtin.llm_props import LLMAgentProps
+from guild.builtin.llm.completion import Usage
+from guild.builtin.llm.functions import tool
+from guild.builtin.llm.props import LLMAgentProps
+from guild.builtin.llm_server import ModelError
 from guild.builtin.remote import RemoteAgent, RemoteAgentProps
 from guild.builtin.user_proxy import UserProxyAgent
 from guild.client.dead_letters import DeadLetter
@@ -138,6 +141,7 @@ __all__ = [
     "LLMAgentProps",
     "LimitExceeded",
     "LossyValueWarning",
+    "ModelError",
     "Move",
     "NoRoute",
     "NoSpeakers",
@@ -183,6 +187,7 @@ __all__ = [
     "TranscriptEntry",
     "Unavailable",
     "UnknownAgent",
+    "Usage",
     "User",
     "UserChatRequest",
     "UserChatResponse",
@@ -204,4 +209,5 @@ __all__ = [
     "query",
     "resource",
     "rpc",
+    "tool",
 ]

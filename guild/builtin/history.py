@@ -65,6 +65,14 @@ class History:
     def __iter__(self) -> Iterator[HistoryEntry]:
         return map(HistoryEntry.model_validate, orjson.loads(b"[" + self._json + b"]"))
 
+    def __contains__(self, conversation_id: object) -> bool:
+        return conversation_id in self._per_conversation
+
+    @property
+    def length(self) -> int:
+        """Of its JSON."""
+        return len(self._json)
+
     def after(self, fields: Mapping[str, object]) -> bytes:
         """Return a JSON object that has these fields followed by `history`."""
         return b"".join((plain_json(fields)[:-1], b',"history":[', self._json, b"]}"))

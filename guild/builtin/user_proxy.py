@@ -13,7 +13,7 @@ from typing import Annotated
 from pydantic import BaseModel, FailFast, TypeAdapter, ValidationError
 
 from guild.builtin.history import History
-from guild.builtin.proxy_state import ProxyState, Turn, chat_request
+from guild.builtin.proxy_state import ProxyState, Turn, TurnNote, chat_request
 from guild.core.agent import Agent
 from guild.core.codec import codec_for, plain_json
 from guild.core.context import Context
@@ -101,6 +101,13 @@ class UserProxyAgent(Agent):
         if isinstance(message, UserChatResponse):
             await self._record(message, ctx.conversation_id, ctx)
 
+    @event
+    async def note_turn(self, message: TurnNote, ctx: Context) -> None:
+        if (turns := self.state.turns) and turns[0].asked.conversation_id == ctx.conversation_id:
+            self.state.take_note(message)
+            self._bound(ctx.now(), ctx)
+        self._leave_if_blank(ctx)
+
     @message_handler
     async def cancel_turns(self, message: CancelTurns, ctx: Context) -> None:
         turns, self.state.turns = self.state.turns, []
@@ -112,7 +119,7 @@ class UserProxyAgent(Agent):
     @message_handler
     async def clear(self, message: ClearThread, ctx: Context) -> None:
         await self._enter(ctx)
-        self.state.history = History()
+        self.state.history, self.state.rounds, self.state.handoffs = History(), [], {}
         await ctx.show(message)  # type: ignore[arg-type]
 
     @event
@@ -150,9 +157,10 @@ class UserProxyAgent(Agent):
 
     async def _open(self, turn: Turn, ctx: Context) -> None:
         props, content, history, now = self.props, turn.content, self.state.history, ctx.now()
-        history.bound(now, props, _room_for_history(ctx))
+        self._bound(now, ctx)
+        notes = self.state.notes(rounds=props.include_message_history)
         request = chat_request(
-            *split_key(self.id.key), content, history if props.include_message_history else None
+            *split_key(self.id.key), content, history if props.include_message_history else None, notes
         )
         destination = await self._destination(turn, request, ctx)
         try:
@@ -237,9 +245,16 @@ class UserProxyAgent(Agent):
         )
         await self._bound_history(now, ctx)
 
+    def _bound(self, now: datetime, ctx: Context) -> datetime | None:
+        """Returns when the oldest entry that is left will be too old."""
+        state, room = self.state, _room_for_history(ctx)
+        due = state.history.bound(now, self.props, room)
+        if state.rounds:
+            state.bound_rounds(min(self.props.max_history_bytes, room - state.history.length))
+        return due
+
     async def _bound_history(self, now: datetime, ctx: Context) -> None:
-        state = self.state
-        due = state.history.bound(now, self.props, _room_for_history(ctx))
+        state, due = self.state, self._bound(now, ctx)
         if due and not (state.reminder_due and now <= state.reminder_due <= due):
             state.reminder_due = due
             await ctx.send(self.id, ExpireHistory(), delay=due - now, detach=True)

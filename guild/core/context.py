@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import ContextVar
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, TypeVarTuple, overload
 from uuid import UUID
 
 from guild.core.directory import Directory
@@ -66,6 +66,11 @@ class Context(ABC):
     @property
     def thread_id(self) -> str | None:
         """That user's thread. None in the main one."""
+        return None
+
+    @property
+    def audience(self) -> Literal["user", "asker"] | None:
+        """Who sees what the handler streams. It is `user` if the handler's answer ends a user's turn."""
         return None
 
     @property
@@ -204,7 +209,7 @@ class Context(ABC):
     ) -> None:
         """Queue an event for this user's screens, past the proxy and its history. For writing a proxy.
 
-        Any handler may show a `ToolUse`. It is dropped unless the user sees what the handler streams.
+        Any handler may show a `ToolUse`. It is dropped unless the `audience` is the user.
         """
 
     @abstractmethod

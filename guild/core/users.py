@@ -95,6 +95,15 @@ class HistoryEntry(BaseModel, frozen=True):
     conversation_id: str = ""
 
 
+class ModelRound(BaseModel):
+    """One message of a language model with the results of its tool calls, in the chat completions form."""
+
+    id: str
+    conversation_id: str
+    model: str
+    messages: list[dict[str, Any]] = Field(min_length=1)
+
+
 class ChatRequest(BaseModel):
     """A user's turn, as an agent gets it. Answer with text or a `UserChatResponse`."""
 
@@ -105,6 +114,12 @@ class ChatRequest(BaseModel):
     """None in the main thread."""
     history: list[HistoryEntry] = Field(default_factory=list)
     """Earlier entries only, oldest first."""
+    rounds: SkipJsonSchema[list[ModelRound]] = Field(default_factory=list)
+    """The tool calls of those turns, and of this one if it was handed off. The user is not shown them."""
+    rounds_used: SkipJsonSchema[int] = 0
+    """How often a model was called for this turn before it was handed off."""
+    handoffs: SkipJsonSchema[dict[str, str | None]] = Field(default_factory=dict)
+    """The agents that have handed this thread on, each with the one that it went to."""
 
 
 class UserChatResponse(BaseModel):

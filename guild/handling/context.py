@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 from uuid import UUID
 
 from guild.children.control import RunControl
@@ -71,6 +71,10 @@ class HandlerContext(Context):
     @property
     def thread_id(self) -> str | None:
         return self._head.get("thread")
+
+    @property
+    def audience(self) -> Literal["user", "asker"] | None:
+        return self._head.get("stream")
 
     @property
     def message_id(self) -> str:

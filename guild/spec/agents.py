@@ -29,8 +29,10 @@ def bind(agent: AgentSpec, guild: GuildSpec | None, at: KeyPath) -> list[Finding
         return [Finding((*at, code_key(agent)), str(error))]
     objects = live_objects(agent)
     if not isinstance(objects.props, model):
+        context = {"folder": guild.source.parent} if guild and guild.source else {}
         try:
-            set_live_objects(agent, LiveObjects(objects.cls, model.model_validate(agent.properties)))
+            props = model.model_validate(agent.properties, context=context)
+            set_live_objects(agent, LiveObjects(objects.cls, props))
         except Exception as error:  # The model's validators are the user's, and may raise anything.
             return list(explain(error, model, (*at, "properties")))
     return []

@@ -1,12 +1,13 @@
 """The checks that look at more than one field of a spec."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
 
-from guild.core.blueprint import blueprint_of, unique_names
+from guild.core.blueprint import Blueprint, blueprint_of, unique_names
 from guild.core.errors import DefinitionError, InvalidValue, did_you_mean
 from guild.core.ids import AgentId, check_length
+from guild.core.messages import wire_name
 from guild.core.users import UserProxyAgentProps
 from guild.spec.agents import bind, code_key, find_blueprint, import_folders
 from guild.spec.gateway import split_tool
@@ -31,7 +32,7 @@ def findings(spec: GuildSpec, *, import_classes: bool) -> Iterator[Finding]:
     if import_classes:
         yield from _check_folders(spec)
         yield from _check_classes(spec, ids)
-        yield from _check_door_handlers(spec)
+        yield from _check_handlers(spec)
 
 
 def _check_agents(spec: GuildSpec) -> Iterator[Finding]:
@@ -69,23 +70,37 @@ def _check_doors(spec: GuildSpec, ids: Collection[str]) -> Iterator[Finding]:
             yield Finding((*at, "key"), "The webhook's `to` names a key already. Remove one of the two.")
 
 
-def _check_door_handlers(spec: GuildSpec) -> Iterator[Finding]:
+def _check_handlers(spec: GuildSpec) -> Iterator[Finding]:
     """An agent whose class was not found has been reported, and is passed over here."""
     known = {agent.id: blueprint_of(cls) for agent in spec.agents if (cls := live_objects(agent).cls)}
     for index, tool in enumerate(spec.gateway.mcp_tools):
         target, handler = split_tool(tool)
-        if blueprint := known.get(target.type):
-            names = dict.fromkeys(each.name for each in blueprint.handlers if each.mark.requests)
-            if handler not in names:
-                hint = did_you_mean(handler, names) or f" It has: {', '.join(names) or 'none'}."
-                text = f"The agent {target.type!r} has no @rpc handler {handler!r}.{hint}"
-                yield Finding(("gateway", "mcp_tools", index), text)
+        yield from _check_handler(known, ("gateway", "mcp_tools", index), target.type, handler)
+    for index, each in enumerate(spec.agents):
+        props = live_objects(each).props
+        for field, handlers in (props.handler_references() if props else {}).items():
+            for wanted in handlers:
+                yield from _check_handler(known, ("agents", index, "properties", field), *wanted)
     for name, hook in spec.gateway.webhooks.items():
         blueprint = known.get(agent := AgentId.from_str(hook.to).type)
         if blueprint and not blueprint.candidates(hook.type) and hook.type not in blueprint.signals:
             hint = did_you_mean(hook.type, blueprint.classes) or " Add a handler, or list it in `signals`."
             text = f"The agent {agent!r} takes no message of the type {hook.type!r}.{hint}"
             yield Finding(("gateway", "webhooks", name, "type"), text)
+
+
+def _check_handler(
+    known: Mapping[str, Blueprint], at: KeyPath, agent: str, handler: str | type
+) -> Iterator[Finding]:
+    if (blueprint := known.get(agent)) is None:
+        return
+    names = dict.fromkeys(each.name for each in blueprint.handlers if each.mark.requests)
+    if isinstance(handler, type):
+        if not any(each.mark.requests for each in blueprint.candidates(wire_name(handler))):
+            yield Finding(at, f"The agent {agent!r} has no @rpc handler for {handler.__name__}. Add one.")
+    elif handler not in names:
+        hint = did_you_mean(handler, names) or f" It has: {', '.join(names) or 'none'}."
+        yield Finding(at, f"The agent {agent!r} has no @rpc handler {handler!r}.{hint}")
 
 
 def _check_folders(spec: GuildSpec) -> Iterator[Finding]:
@@ -119,6 +134,10 @@ def _check_classes(spec: GuildSpec, ids: Collection[str]) -> Iterator[Finding]:
         for field, targets in props.agent_references().items():
             for target in targets:
                 yield from _check_target(spec, ids, (*at, field), target)
+        for field, limits in props.limit_references().items():
+            for name in (each for each in limits if each not in spec.limits):
+                hint = did_you_mean(name, spec.limits) or " Add it under `limits`."
+                yield Finding((*at, field), f"The guild has no limit {name!r}.{hint}")
         if isinstance(props, UserProxyAgentProps) and valid.get("user_id") == agent.properties.get("user_id"):
             yield from _check_lengths(spec, (*at, "user_id"), props.user_id)
             if (first := proxies.setdefault(props.user_id, agent.id)) != agent.id:

@@ -276,7 +276,6 @@ async def test_a_busy_server_is_tried_again(model, running):
         ({}, says(" "), "gave no answer"),
         ({"timeout": 0.5}, [HANG], "silent for 0.5 s"),
         ({"api_key_env": "NO_SUCH_KEY"}, says("ok"), "Set NO_SUCH_KEY"),
-        ({"tools": ["desk.cuont"]}, says("ok"), "Did you mean 'count'"),
         ({"tools": ["desk.pay_little"]}, says("ok"), "would let the model reach desk.pay_much"),
     ],
 )
@@ -314,6 +313,15 @@ async def test_a_local_server_needs_no_key(model, running, monkeypatch):
     ("properties", "error"),
     [
         ({"tools": ["dsek.count"]}, "no agent 'dsek'. Did you mean 'desk'"),
+        ({"tools": ["desk.cuont"]}, "no @rpc handler 'cuont'. Did you mean 'count'"),
+        ({"tools": [{"name": "desk.count", "approval": []}]}, "at least 1 item"),
+        ({"tools": [{"name": "desk.count", "aproval": ["max"]}]}, "aproval"),
+        ({"tools": ["desk.count", {"name": "desk.count", "approval": "max"}]}, "one name"),
+        ({"handoffs": ["dsek"]}, "no agent 'dsek'"),
+        ({"handoffs": ["proxy"]}, "no @rpc handler for ChatRequest"),
+        ({"limit": "model"}, "no limit 'model'"),
+        ({"mcp_servers": {"crm": {}}}, "either a `command` or a `url`"),
+        ({"mcp_servers": {"crm": {"url": "http://localhost", "token_env": KEY}}}, "not the key itself"),
         ({"tools": ["desk"]}, "Write agent.handler"),
         ({"tools": ["desk/a.b_c", "desk/a_b.c"]}, "one name"),
         ({"base_url": ""}, "whole address"),

@@ -24,7 +24,7 @@ EXPORTS = {
     Seconds SendUncertain Session Settings SpecError StaleMove StateError StateMap StepTimeout
     Subscription Superseded
     SystemAlert TextFormat TextPart Thread ThreadInfo
-    ToolUse TopicEvent TopicId Transcript TranscriptEntry
+    ModelError Usage tool ToolUse TopicEvent TopicId Transcript TranscriptEntry
     Unavailable UnknownAgent User UserChatRequest
     UserChatResponse UserEvent UserMessage UserProxyAgent UserProxyAgentProps
     WebhookSpec WorkerInfo chit_chat cron

@@ -1,0 +1,1 @@
+"""Adapters that make other frameworks' agents durable. Each needs its extra, and is written on `Context`."""
