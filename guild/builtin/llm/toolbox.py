@@ -6,14 +6,14 @@ from typing import Any
 import orjson
 from pydantic import ValidationError
 
-from guild.builtin.llm.calls import Arguments, Result, Tool, ToolCall
+from guild.builtin.llm.calls import Result, Tool, ToolCall
 from guild.builtin.llm.completion import RequestedCall
 from guild.builtin.llm.connections import Connections
 from guild.builtin.llm.functions import functions_of, tool_context
 from guild.builtin.llm.handlers import ask_handler, find_tools
 from guild.builtin.llm.props import LLMAgentProps
 from guild.builtin.llm.schemas import function_name, problems, written_out
-from guild.builtin.model_turns import Approvers, approver_ids, seek_approval
+from guild.builtin.model_turns import approver_ids, seek_approval
 from guild.core.context import Context
 from guild.core.errors import AskTimeout, DefinitionError, Refused, StepTimeout, did_you_mean
 from guild.core.users import ToolUse, shortened
@@ -54,7 +54,9 @@ class Toolbox:
                     raise DefinitionError(f"The MCP server {server!r} has no tool {name!r}.{hint}")
             for name in listed if props.only is None else props.only:
                 about = listed[name].description or "", written_out(listed[name].input_schema)
-                yield Tool(function_name(server, name), *about, "mcp", server, name, approval=approvals.get(name))
+                yield Tool(
+                    function_name(server, name), *about, "mcp", server, name, approval=approvals.get(name)
+                )
 
     def plan(
         self, requested: Sequence[RequestedCall], tools: Mapping[str, Tool], spare_ids: Sequence[str]
@@ -88,7 +90,9 @@ class Toolbox:
         except orjson.JSONEncodeError:
             return "The arguments are nested too deeply."
         call.kind, call.to, call.type = tool.kind, tool.to, tool.type
-        call.approvers = approver_ids(tool.approval(arguments) if callable(tool.approval) else tool.approval, self._ctx)
+        call.approvers = approver_ids(
+            tool.approval(arguments) if callable(tool.approval) else tool.approval, self._ctx
+        )
         return ""
 
     # In the handler

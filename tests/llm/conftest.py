@@ -1,0 +1,16 @@
+import os
+
+import pytest
+
+from tests.builtin.scripted_model import ScriptedModel
+
+os.environ.update(PYDANTIC_AI_NO_VERSION_CHECK="1", OPENAI_AGENTS_DISABLE_TRACING="1")
+
+
+@pytest.fixture
+async def model(monkeypatch):
+    async with ScriptedModel() as model:
+        monkeypatch.setenv("LLM_BASE_URL", model.url)
+        monkeypatch.setenv("OPENAI_BASE_URL", model.url)
+        monkeypatch.setenv("OPENAI_API_KEY", "sk-test-0123456789")
+        yield model
