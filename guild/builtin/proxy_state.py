@@ -39,16 +39,16 @@ class ProxyState(SelfWriting):
     reminder_due: datetime | None = None
     transcribed: bool = False
     """Whether the transcript has all of the history. It has none of one that format 1 stored."""
-    history: History = field(default_factory=History)
     rounds: list[ModelRound] = field(default_factory=list)
     handoffs: dict[str, str] = field(default_factory=dict)
+    history: History = field(default_factory=History)
 
     def to_json(self) -> bytes:
         fields = {"turns": self.turns, "reminder_due": self.reminder_due, "transcribed": self.transcribed}
-        return self.history.after(fields | self.notes())
+        return self.history.after(fields | {"rounds": self.rounds, "handoffs": self.handoffs})
 
-    def notes(self, *, rounds: bool = True) -> dict[str, object]:
-        """The fields that only a thread with a language model has."""
+    def notes(self, *, rounds: bool) -> dict[str, object]:
+        """The fields that a request has only in a thread with a language model."""
         fields = {"rounds": rounds and self.rounds, "handoffs": self.handoffs}
         return {name: value for name, value in fields.items() if value}
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
+from operator import not_
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator
@@ -114,11 +115,11 @@ class ChatRequest(BaseModel):
     """None in the main thread."""
     history: list[HistoryEntry] = Field(default_factory=list)
     """Earlier entries only, oldest first."""
-    rounds: SkipJsonSchema[list[ModelRound]] = Field(default_factory=list)
+    rounds: SkipJsonSchema[list[ModelRound]] = Field(default_factory=list, exclude_if=not_)
     """The tool calls of those turns, and of this one if it was handed off. The user is not shown them."""
-    rounds_used: SkipJsonSchema[int] = 0
+    rounds_used: SkipJsonSchema[int] = Field(default=0, exclude_if=not_)
     """How often a model was called for this turn before it was handed off."""
-    handoffs: SkipJsonSchema[dict[str, str | None]] = Field(default_factory=dict)
+    handoffs: SkipJsonSchema[dict[str, str | None]] = Field(default_factory=dict, exclude_if=not_)
     """The agents that have handed this thread on, each with the one that it went to."""
 
 

@@ -205,9 +205,9 @@ async def test_the_question_shows_the_tool_its_arguments_and_whom_it_is_for(mode
 
 
 async def test_a_call_that_needs_the_users_approval_does_not_run_without_a_user(model, running):
-    model.will(calls(("refund", {"amount": 50})), says("No."))
+    model.will(calls(("refund", {"amount": 50})), says('{"topic": "bill"}'))
     async with running() as guild:
-        await guild.ask("llm", ChatRequest(user_id="ann", text="hi"))
+        await guild.ask("llm", Mail(text="hi"))
     assert "there is no user" in model.tool_results()[0] and not DONE
 
 
