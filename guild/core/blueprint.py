@@ -1,7 +1,7 @@
 """Reads an agent class once: its handlers, models and protocols. Every mistake in it surfaces here."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, get_args, get_origin, get_type_hints
@@ -66,6 +66,8 @@ class Blueprint:
         for each in self.classes.values():
             introduce(each)
         self.competes = any(handler.mark.busy != "queue" for handler in self.handlers)
+        self.matches = any(handler.mark.match for handler in self.handlers)
+        self.largest_batch = max((handler.mark.batch for handler in self.handlers), default=0)
         self.scope = self._scope()
         self._by_name = {name: self._takers(name) for name in (*named, "str")}
         self._for_any = self._takers("")
@@ -212,8 +214,16 @@ class Blueprint:
             if parameters[1] not in hints and name != "on_message":
                 raise self._mistake(f"does not say which message it takes. Write {form}.", name)
             returns = members(hints["return"]) if "return" in hints else ()
-            for cls in members(hints.get(parameters[1], Any)):
+            for cls in members(self._message_in(hints.get(parameters[1], Any), mark, name)):
                 self._add_handler(Handler(name, function, mark, Any if cls is object else cls, returns))
+
+    def _message_in(self, annotation: Any, mark: Mark, name: str) -> Any:
+        is_list = get_origin(annotation) in (list, Sequence)
+        if mark.batch and not is_list:
+            raise self._mistake("has batch=, so it takes a list. Annotate it as `list[YourMessage]`.", name)
+        if is_list and not mark.batch:
+            raise self._mistake("takes a list. Say how long that may be, as in @event(batch=500).", name)
+        return get_args(annotation)[0] if is_list else annotation
 
     def _add_handler(self, new: Handler) -> None:
         if not (is_message_class(new.takes) or new.takes in (str, Any)):

@@ -134,6 +134,7 @@ class Directory:
     def __init__(self, agents: Iterable[AgentInfo] = (), workers: Iterable[WorkerInfo] = ()) -> None:
         self.agents = {agent.id: agent for agent in sorted(agents, key=lambda agent: agent.id)}
         self.workers = tuple(workers)
+        self._partitions = sum(agent.partitions for agent in self)
         self._subscribers: dict[str, list[tuple[AgentInfo, str | None]]] = {}
 
     def __iter__(self) -> Iterator[AgentInfo]:
@@ -159,6 +160,11 @@ class Directory:
         """The agents that a user may name as a target."""
         defaults = {agent.proxy.default_target for agent in self if agent.proxy}
         return [agent for agent in self if agent.user_facing or agent.id in defaults]
+
+
+def is_large(directory: Directory) -> bool:
+    """Whether it has more inboxes than a worker can watch cheaply, so that writers name those they add to."""
+    return directory._partitions > 256
 
 
 def instance_key(agent: AgentInfo, key: str, user: str | None, thread: str | None = None) -> str:

@@ -29,6 +29,8 @@ class Mark:
     at_start: bool = False
     crons: tuple[str, ...] = ()
     query: bool = False
+    batch: int = 0
+    """The most messages that the method gets in one list, or 0 if it takes a single one."""
 
     def __post_init__(self) -> None:
         if self.busy not in get_args(BusyPolicy):
@@ -76,6 +78,7 @@ class _HandlerDecorator:
         retries: int | None = None,
         timeout: Duration | None = None,
         busy: BusyPolicy = "queue",
+        batch: int | None = None,
     ) -> Callable[[MethodT], MethodT]: ...
 
     def __call__(
@@ -87,10 +90,17 @@ class _HandlerDecorator:
         retries: int | None = None,
         timeout: Duration | None = None,
         busy: BusyPolicy = "queue",
+        batch: int | None = None,
     ) -> Any:
         if busy != "queue" and not self._requests:
             raise DefinitionError("busy= applies to requests. Use it with @rpc, not @event.")
-        mark = Mark(self._events, self._requests, match, retries, optional_seconds(timeout), busy)
+        if batch is not None and self._requests:
+            raise DefinitionError("batch= applies to one-way messages. Use it with @event.")
+        if batch is not None and not (type(batch) is int and batch >= 1):
+            raise DefinitionError(f"batch= is a whole number from 1 up, not {batch!r}.")
+        mark = Mark(
+            self._events, self._requests, match, retries, optional_seconds(timeout), busy, batch=batch or 0
+        )
         return mark if method is None else mark(method)
 
 

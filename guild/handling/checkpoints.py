@@ -56,6 +56,8 @@ class Checkpoints:
             owner, self.life.activity, instance.actor.good, started_ms, outbox.next_slot, outbox.errors
         )
         self.loading = self.resumed = False
+        self.one_commit = False
+        """Whether the handler takes batches, and so may make no checkpoint."""
         self.step_names: set[str] = set()
         self.steps: dict[asyncio.Task[None], Callable[[], None]] = {}
         """The tasks of the steps that are running or unwinding, each with the function that stops it."""
@@ -129,6 +131,11 @@ class Checkpoints:
     ) -> asyncio.Future[list[str]]:
         """Queue a checkpoint: the state, the sends so far, a new entry and its effects, all or none."""
         self.life.check_alive()
+        if self.one_commit:
+            raise DefinitionError(
+                "A batch is one commit, so its handler cannot step or wait. Call the function itself, "
+                "in a way that is safe to repeat, or send to a handler that has no batch=."
+            )
         journal, changes, sends = self.journal, self.instance.changes, self.outbox.take_all()
         if entry:
             journal.add(entry)
@@ -257,7 +264,7 @@ class Checkpoints:
 
     @property
     def has_compensations(self) -> bool:
-        return any(entry.undo for entry in self.journal.entries.values())
+        return self.journal.has_compensations
 
     @property
     def lets_steps_finish(self) -> bool:

@@ -24,8 +24,10 @@ class Unhandled(GuildError):
         self.harmless = harmless
 
 
-def choose(blueprint: Blueprint, head: Head, body: bytes, ctx: Context) -> tuple[Handler, tuple[Any, ...]]:
-    """The first handler that takes the message, and its arguments before `ctx`."""
+def choose(
+    blueprint: Blueprint, head: Head, body: bytes, ctx: Context | None
+) -> tuple[Handler, tuple[Any, ...]]:
+    """The first handler that takes the message, and its arguments before `ctx`, which `match=` needs."""
     name, request = head["type"], "reply" in head
     if "control" in head:
         if handler := blueprint.scheduled.get(name):
@@ -42,7 +44,7 @@ def choose(blueprint: Blueprint, head: Head, body: bytes, ctx: Context) -> tuple
         if mark.requests if request else mark.events:
             takes = (class_named(name) or Any) if handler.takes is Any else handler.takes
             message = _read(takes, name, body)
-            if mark.match is None or mark.match(message, ctx):
+            if mark.match is None or (ctx and mark.match(message, ctx)):
                 return handler, (message,)
     raise Unhandled(_why_unhandled(blueprint, head), harmless=_may_be_ignored(blueprint, head, body))
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import orjson
 
+from guild.core.blueprint import Handler
 from guild.core.envelope import Head
 from guild.core.outcomes import Failure
 from guild.outbound.clock import Clock
@@ -72,6 +73,14 @@ class Delivery:
 
     def age_ms(self, clock: Clock) -> int:
         return clock.now_ms() - clock.skew_ms - self.arrived_ms
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Bundle(Delivery):
+    """Stands for the messages that a batch handler gets in one call."""
+
+    members: list[Delivery]
+    call: tuple[Handler, list[Any]]
 
 
 class Mailbox(deque[Delivery | bytes]):

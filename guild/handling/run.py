@@ -14,7 +14,7 @@ from guild.core.agent import BaseAgent
 from guild.core.blueprint import Handler
 from guild.core.context import running_handler
 from guild.core.envelope import INTERRUPT
-from guild.core.errors import HandlerTimeout
+from guild.core.errors import HandlerTimeout, describe
 from guild.core.messages import DATA
 from guild.core.outcomes import CANCELLED, Failure
 from guild.handling import expiry, failures, signals
@@ -25,7 +25,7 @@ from guild.handling.context import HandlerContext
 from guild.handling.dispatch import Unhandled, choose, encode_answer, newer_code_handles
 from guild.handling.interfaces import InstanceAccess, Services
 from guild.handling.lifecycle import Lifecycle
-from guild.handling.mailbox import Delivery
+from guild.handling.mailbox import Bundle, Delivery
 from guild.handling.outbox import Outbox, query_acts
 from guild.handling.policies import retry_pause
 from guild.handling.results import FORGOTTEN, Abandoned, Finished, NeedsNewerCode, Parked, Result, Retry
@@ -60,6 +60,7 @@ class Run:
         if delivery.progress is None and (refusal := self._turn_away()):
             return refusal
         actor = self.instance.actor
+        arguments: tuple[Any, ...]
         ctx = HandlerContext(delivery, self.instance, outbox, self._open_checkpoints)
         try:
             origin = await self._resume(before_handler) if delivery.progress or before_handler else None
@@ -67,7 +68,11 @@ class Run:
                 return self._undone(self._overruled(delivery.overruled_with))
             if "control" in head and (controlled := await self._control()):
                 return controlled
-            handler, arguments = choose(actor.blueprint, head, delivery.body, ctx)
+            if type(delivery) is Bundle:
+                handler, arguments = delivery.call[0], delivery.call[1:]
+            else:
+                handler, arguments = choose(actor.blueprint, head, delivery.body, ctx)
+                arguments = ([*arguments],) if handler.mark.batch else arguments
             self.handler = handler
             life.deadline = monotonic() + (handler.mark.timeout or outbox.settings.handler_timeout)
             agent = actor.agent if actor.clean and actor.agent and not origin else await actor.prepare(origin)
@@ -118,7 +123,7 @@ class Run:
         if self.head["conv"] in self.services.cancelled or (self._expired() and not delivery.progress):
             return None
         try:
-            return choose(self.instance.actor.blueprint, self.head, delivery.body, self._context())[0]
+            return choose(self.instance.actor.blueprint, self.head, delivery.body, self.context())[0]
         except Exception:
             return None
 
@@ -133,7 +138,7 @@ class Run:
             # Its asker has had a timeout. Nothing was done, so a repeat under the same key may try again.
             return Finished("expired", [lambda batch: batch.free_idempotency_key(head)])
         if head.get("hops") and (runaway := budget.spend(head)):
-            log = None if budget.reported(head) else self._context().logger
+            log = None if budget.reported(head) else self.context().logger
             return failures.give_up(runaway, "runaway", delivery, self.instance.address, log)
         return None
 
@@ -192,7 +197,7 @@ class Run:
 
     # While it runs
 
-    def _context(self) -> HandlerContext:
+    def context(self) -> HandlerContext:
         return HandlerContext(self.delivery, self.instance, self.outbox, self._open_checkpoints)
 
     def _open_checkpoints(self) -> Checkpoints:
@@ -201,6 +206,7 @@ class Run:
             if self.outbox.read_only:
                 raise query_acts("waits")
             self.checkpoints = Checkpoints(self.delivery, self.instance, self.outbox)
+            self.checkpoints.one_commit = bool(self.handler and self.handler.mark.batch)
         return self.checkpoints
 
     # After the handler
@@ -225,6 +231,11 @@ class Run:
         except asyncio.CancelledError as cancelled:
             error = cancelled
         if life.interruption == "abandoned" or services.is_worker_failure(error):
+            return Abandoned()
+        if type(delivery) is Bundle:
+            ctx.logger.warning(
+                "A batch failed; trying its halves", size=len(delivery.members), error=describe(error)
+            )
             return Abandoned()
         if failure := delivery.overruled_with:
             # If its journal is yet to be loaded, the next run does that, to clean up after it.

@@ -83,11 +83,15 @@ class Entry:
         return cls(**known, unknown=stored or None)
 
     def to_fields(self) -> Fields:
-        fields: Fields = {f"e{self.slot}": _json({name: getattr(self, name) for name in _FORMAT_1})}
-        if more := {name: value for name in _FORMAT_2 if (value := getattr(self, name)) not in ("", None)} | (
-            self.unknown or {}
-        ):
-            fields[f"x{self.slot}"] = _json(more)
+        known = {
+            "slot": self.slot, "kind": self.kind, "target": self.target, "digest": self.digest,
+            "root": self.root, "lenient": self.lenient, "optional": self.optional,
+            "failed_in": self.failed_in, "timer": self.timer, "until": self.until, "question": self.question,
+        }  # fmt: skip
+        fields: Fields = {f"e{self.slot}": _json(known)}
+        if self.branch or self.site or self.bound or self.undo or self.unknown or self.closed is not None:
+            more = {name: value for name in _FORMAT_2 if (value := getattr(self, name)) not in ("", None)}
+            fields[f"x{self.slot}"] = _json(more | (self.unknown or {}))
         return fields
 
 

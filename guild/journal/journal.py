@@ -23,7 +23,7 @@ from guild.core.errors import ReplayMismatch
 from guild.journal.activity import Activity
 from guild.journal.entries import Entry, Fields, Outcome, ResumePoint, Turn
 from guild.journal.error_trail import ErrorTrail, Failure, call_site
-from guild.journal.replay import Replay
+from guild.journal.replay import NOTHING_RECORDED, Replay
 from guild.journal.turns import Runner, Turns
 
 T = TypeVar("T")
@@ -56,6 +56,7 @@ class Journal:
         self.time_ms = self._started_ms = time_ms
         """The handler's `now`."""
         self.next_slot = next_slot
+        self.has_compensations = False
         self.told = 0
         """How many fields that others wrote it has heard of."""
         self.entries: dict[int, Entry] = {}
@@ -77,7 +78,7 @@ class Journal:
         """Fields that this run has no more use for, or does not know."""
         self._unsaved: Fields = {}
         self._unsaved_entries: dict[int, Entry] = {}
-        self.turns = Turns(owner, activity, Replay({}, {}))
+        self.turns = Turns(owner, activity, NOTHING_RECORDED)
 
     @property
     def replay(self) -> Replay:
@@ -109,6 +110,7 @@ class Journal:
         self._recorded = {
             field: turn for field, turn in self._recorded.items() if int(field[1:]) in self.entries
         }
+        self.has_compensations = any(entry.undo for entry in self.entries.values())
         self._last_place = max((turn.place for turn in self._recorded.values()), default=0)
         self._activity.ended = set()
         self.turns.replay = Replay(dict(self.entries), dict(self._recorded))
@@ -124,8 +126,7 @@ class Journal:
 
     def claim(self, call: Entry) -> Entry | None:
         """The record of this call, if an earlier run made it. A call's slot is -1 until it has one."""
-        task = asyncio.current_task()
-        if task and not call.root:
+        if not call.root and (task := asyncio.current_task()):
             name = call.branch = self._activity.name_of(task)
             while name and not call.lenient and name not in self._callers:
                 self._callers.add(name)
@@ -152,6 +153,7 @@ class Journal:
     def add(self, entry: Entry) -> None:
         """It is saved, as it then is, by the next checkpoint."""
         self.entries[entry.slot] = self._unsaved_entries[entry.slot] = entry
+        self.has_compensations |= entry.undo is not None
 
     def patched(self, name: str) -> bool:
         if name not in self._patches:
@@ -244,6 +246,11 @@ class Journal:
         if rank:
             self.turns.offer(field, (*rank, entry.slot))
         return await self._waiting(entry, self.turns.wait(entry, field))
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether the handler is new here, and has only its own task. Then no result need wait its turn."""
+        return not self._activity.used and self.turns.replay.done
 
     def take_turn(self, entry: Entry) -> Outcome:
         self._record(f"s{entry.slot}")

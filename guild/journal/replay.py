@@ -185,3 +185,7 @@ class Replay:
         else:
             what = f"{f'called {call}' if isinstance(call, Entry) else call} where it had called {recorded}"
         return ReplayMismatch(f"The handler ran again, and {what}. {ADVICE}")
+
+
+NOTHING_RECORDED = Replay({}, {})
+"""For a first run. With no record, nothing in it ever changes."""

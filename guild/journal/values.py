@@ -9,9 +9,10 @@ from decimal import Decimal
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any, get_args, get_origin, get_type_hints
 from uuid import UUID
+from weakref import WeakKeyDictionary
 
 import orjson
 from pydantic import BaseModel
@@ -28,13 +29,16 @@ RAISED = "(raised)"
 _EXACT = b'{"exact":true}'
 """The details of a result that must not be read as anything but its own class."""
 
+_annotations: WeakKeyDictionary[Callable[..., Any], tuple[Any, str]] = WeakKeyDictionary()
+_SPELLED_PLAINLY = (str, int, bytes, type(None), bool)
+
 
 def digest_of(*values: object) -> str:
     """The same in every process, and after a class gains a field with a default.
 
     An object that is not data, such as a client, counts by its class alone.
     """
-    return derive_id(_spelled(values, 64))
+    return derive_id(f"[{','.join([_spelled(value, 63) for value in values])}]")
 
 
 def bound_digest(fn: Callable[..., Any]) -> str:
@@ -48,6 +52,8 @@ def bound_digest(fn: Callable[..., Any]) -> str:
 
 
 def _spelled(value: object, depth: int) -> str:
+    if type(value) in _SPELLED_PLAINLY:
+        return ascii(value)
     if isinstance(value, Enum):
         value = value.value
     if isinstance(value, float) and value.is_integer():
@@ -181,7 +187,9 @@ def _unbound(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def _returns(fn: Callable[..., Any]) -> tuple[Any, str]:
     """The type that a result is read as, and a remark if the function's annotation is of no use."""
-    fn = _unbound(fn)
+    function = getattr(fn := _unbound(fn), "__func__", fn)
+    if type(function) is FunctionType and (known := _annotations.get(function)):
+        return known
     if inspect.isclass(fn) and not is_message_class(fn):
         return Any, ""
     try:
@@ -191,12 +199,16 @@ def _returns(fn: Callable[..., Any]) -> tuple[Any, str]:
         codec_for(annotation)
     except (NameError, AttributeError, TypeError, DefinitionError) as error:
         return Any, f" The function's return annotation cannot be used: {error}"
+    if type(function) is FunctionType:
+        _annotations[function] = annotation, ""
     return annotation, ""
 
 
 def _return_annotation(fn: Callable[..., Any]) -> Any:
     """A parameter's annotation may name what only a type checker imports, so those are left alone."""
     written = getattr(fn, "__annotations__", {}).get("return", Any)
+    if written is Any:
+        return Any
     holder = SimpleNamespace(__annotations__={"return": written})
     scope = getattr(inspect.unwrap(fn), "__globals__", {})
     parameters = {each.__name__: each for each in getattr(fn, "__type_params__", ())}

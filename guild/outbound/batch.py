@@ -11,7 +11,7 @@ from time import time_ns
 from typing import Any
 
 from guild.core.codec import plain_json
-from guild.core.directory import AgentInfo, Directory, subscribers
+from guild.core.directory import AgentInfo, Directory, is_large, subscribers
 from guild.core.durations import milliseconds
 from guild.core.envelope import BASE_FORMAT, Head, Reply, SessionMove, StoredQuestion, set_user
 from guild.core.ids import AgentId, derive_id, partition_of
@@ -312,6 +312,9 @@ class Batch(Effects):
             self.notify(self.keys.news, self.keys.name_of(log))
         for stream in self._clients.values():
             self.expire(stream, _OUTCOMES_TTL_MS)
+        if self.load and is_large(self.directory):
+            grown = [key for key in self.named if self.keys.agent_of_inbox(key) in self.load]
+            self.notify(self.keys.arrivals, " ".join(map(self.keys.name_of, grown)))
 
 
 def new_head(message_id: str, name: str, user: str | None = None, thread: str | None = None) -> Head:

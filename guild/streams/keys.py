@@ -68,6 +68,8 @@ class Keys:
         """Capped stream that tells workers what to look at again."""
         self.news = prefix + "news"
         """Capped stream that tells clients which logs have grown."""
+        self.arrivals = prefix + "arrivals"
+        """Capped stream that tells workers which inboxes have grown. Only a guild with many has it."""
         self.outboxes = prefix + "outboxes"
         """Hash of shard number to the bytes in its outbox, while there are any, and counters, for ever."""
         self.marks = prefix + "marks"

@@ -27,4 +27,6 @@ async def follow_notifications(
             for name in names.decode().split(" "):
                 notified(name)
 
-    return follower.follow(stream, cursor, receive)
+    feed = follower.follow(stream, cursor, receive)
+    feed.urgent = True
+    return feed

@@ -159,6 +159,13 @@ class Tenure:
             notified=self._on_signal,
             missed=self._look_at_everything,
         )
+        await follow_notifications(
+            self._broker,
+            self._follower,
+            self._broker.keys.arrivals,
+            notified=lambda name: self._follower.expect(self._broker.keys.prefix + name),
+            missed=self._follower.expect_anything,
+        )
         await self._catalog.refresh()
         self._catalog.on_change = self._on_directory_change
         await self._load_cancels()

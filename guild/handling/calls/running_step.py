@@ -1,13 +1,15 @@
 """One attempt at a step: its wait at a limit, its function, and the record of how that ended.
 
-The function runs in a task of its own, which is no part of the handler: whatever it does in the event loop,
-the handler sees only one result, in its turn, as it would in a replay.
+The function is no part of the handler: whatever it does in the event loop, the handler sees only one result,
+in its turn, as it would in a replay. So it has a context of its own, and usually a task. A handler that has
+nothing else going on lends it its task, which costs much less.
 """
 
 import asyncio
 import contextvars
 import inspect
-from collections.abc import Awaitable, Callable
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -18,6 +20,8 @@ from guild.handling.outbox import in_step
 from guild.handling.threads import start_in_thread
 from guild.journal import activity, values
 from guild.journal.entries import Entry, Outcome
+
+_NOTHING_AROUND = nullcontext()
 
 
 class StepCall(NamedTuple):
@@ -35,28 +39,38 @@ class RunningStep:
         self,
         checkpoints: Checkpoints,
         entry: Entry,
-        confirmed: Awaitable[Any],
         call: StepCall,
     ) -> None:
+        self.task: asyncio.Task[None] | None = None
         self.raised: Exception | None = None
         self.stopped = False
         self._checkpoints = checkpoints
         self._entry = entry
         self._call = call
         self._release: Callable[[], None] | None = None
-        context = contextvars.copy_context()
-        context.run(activity.current.set, None)
-        context.run(running_handler.set, None)
-        context.run(in_step.set, call.name)
-        self.task = asyncio.create_task(self._run(confirmed), context=context)
-        self.task.add_done_callback(self._ended, context=context)
-        checkpoints.steps[self.task] = self.stop
-        checkpoints.journal.turns.start_work()
+        self._context = contextvars.copy_context()
+        self._context.run(_leave_the_handler, call.name)
+
+    def start(self, confirmed: Awaitable[Any]) -> None:
+        """Run it in a task of its own."""
+        self.task = asyncio.create_task(self._run(confirmed), context=self._context)
+        self.task.add_done_callback(self._ended, context=self._context)
+        self._checkpoints.steps[self.task] = self.stop
+        self._checkpoints.journal.turns.start_work()
+
+    async def run_here(self, confirmed: Awaitable[Any]) -> None:
+        """Run it in the handler's task. A cancel of the handler then stops it at once."""
+        checkpoints = self._checkpoints
+        await _within(self._context, self._run(confirmed))
+        if checkpoints.life.interruption:
+            await asyncio.sleep(0)  # This receives a cancel that was put off until the step had ended.
+        checkpoints.life.check_alive()
 
     def stop(self) -> None:
         if not self.stopped:
             self.stopped = True
-            self.task.cancel()
+            if self.task:
+                self.task.cancel()
 
     async def _run(self, confirmed: Awaitable[Any]) -> None:
         checkpoints, life, journal = self._checkpoints, self._checkpoints.life, self._checkpoints.journal
@@ -69,8 +83,8 @@ class RunningStep:
         around, (_, fn, _, _, limit, attempt) = checkpoints.services.around_step, self._call
         life.running_steps += 1
         try:
-            with around(fn, attempt, limit and limit.partition(":")[0]) if around else nullcontext():
-                result = await self._call_in_time()
+            with around(fn, attempt, limit and limit.partition(":")[0]) if around else _NOTHING_AROUND:
+                result = await (self._call_fn() if self._call.timeout is None else self._call_in_time())
             written = values.write_result(self._call.fn, result, checkpoints.outbox.settings)
         except BaseException as error:
             return self._failed(error)
@@ -112,15 +126,21 @@ class RunningStep:
             release()
 
     async def _call_in_time(self) -> Any:
-        name, fn, args, seconds, *_ = self._call
+        name, seconds = self._call.name, self._call.timeout
         try:
             async with asyncio.timeout(seconds) as timeout:
-                result = fn(*args) if inspect.iscoroutinefunction(fn) else await self._call_in_thread()
-                return await result if inspect.isawaitable(result) else result
+                return await self._call_fn()
         except TimeoutError:
             if timeout.expired():
                 raise StepTimeout(f"The step {name!r} ran for over {seconds:g} s.") from None
             raise
+
+    async def _call_fn(self) -> Any:
+        fn = self._call.fn
+        if inspect.iscoroutinefunction(fn):
+            return await fn(*self._call.args)
+        result = await self._call_in_thread()
+        return await result if inspect.isawaitable(result) else result
 
     async def _call_in_thread(self) -> Any:
         """A thread cannot be stopped, so it keeps its permit until it ends."""
@@ -137,6 +157,8 @@ class RunningStep:
     def _failed(self, error: BaseException) -> None:
         """An error is saved only if the handler goes on from it, and so a crash before that tries again."""
         journal, settings = self._checkpoints.journal, self._checkpoints.outbox.settings
+        if self.task is None and self._is_the_handlers(error):
+            raise error
         if isinstance(error, asyncio.CancelledError):
             # Unless it was stopped, it has cancelled itself or awaited something cancelled.
             cause, error = error, RuntimeError("The step was cancelled, and not by its handler.")
@@ -149,6 +171,17 @@ class RunningStep:
         else:
             journal.turns.fail(f"s{self._entry.slot}", error)
 
+    def _is_the_handlers(self, error: BaseException) -> bool:
+        """In the handler's task, whether an error is meant for the handler, and so is no outcome."""
+        checkpoints = self._checkpoints
+        if checkpoints.life.interruption or not isinstance(error, Exception | asyncio.CancelledError):
+            return not isinstance(error, Exception)
+        if isinstance(error, asyncio.CancelledError) and checkpoints.life.activity:
+            if checkpoints.services.is_worker_failure(error):
+                return True
+            checkpoints.life.activity.root.uncancel()
+        return False
+
     def _ended(self, task: asyncio.Task[None]) -> None:
         checkpoints = self._checkpoints
         del checkpoints.steps[task]
@@ -156,3 +189,25 @@ class RunningStep:
         checkpoints.journal.turns.end_work()
         if not task.cancelled() and (error := task.exception()):
             checkpoints.journal.turns.fail(f"s{self._entry.slot}", error)
+
+
+def _leave_the_handler(step_name: str) -> None:
+    activity.current.set(None)
+    running_handler.set(None)
+    in_step.set(step_name)
+
+
+@types.coroutine
+def _within(context: contextvars.Context, coroutine: Coroutine[Any, Any, None]) -> Generator[Any, Any, None]:
+    """Await a coroutine in the present task, but in another context."""
+    resume: Callable[[Any], Any] = coroutine.send
+    value: Any = None
+    while True:
+        try:
+            awaited = context.run(resume, value)
+        except StopIteration:
+            return
+        try:
+            resume, value = coroutine.send, (yield awaited)
+        except BaseException as error:
+            resume, value = coroutine.throw, error

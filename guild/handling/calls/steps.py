@@ -4,6 +4,7 @@ Each attempt of a `Retry`, and each pause between two, is an entry of its own in
 """
 
 import asyncio
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -60,7 +61,9 @@ async def step(
     while True:
         attempt += 1
         target = name if attempt == 1 else f"{name}, attempt {attempt}"
-        entry, running = await _attempt(checkpoints, target, call._replace(attempt=attempt))
+        entry, running = await _attempt(
+            checkpoints, target, call if attempt == 1 else call._replace(attempt=attempt)
+        )
         made.append(entry)
         try:
             return _result(checkpoints, entry, call, running)
@@ -96,14 +99,29 @@ async def _attempt(checkpoints: Checkpoints, target: str, call: StepCall) -> tup
             "step", target, values.digest_of(*call.args), bound=values.bound_digest(call.fn)
         )
         if entry.slot not in journal.outcomes:
-            await journal.until_replayed(entry)
+            if not journal.is_alone:
+                await journal.until_replayed(entry)
             confirmed = checkpoints.commit(await checkpoints.snapshot(), entry if new else None)
-            running = RunningStep(checkpoints, entry, confirmed, call)
+            running = RunningStep(checkpoints, entry, call)
+            if _may_lend_its_task(checkpoints, call):
+                await running.run_here(confirmed)
+                if journal.is_alone:
+                    journal.take_turn(entry)
+                    return entry, running
+            else:
+                running.start(confirmed)
         await journal.outcome(entry)
     except asyncio.CancelledError:
         await _cancel(checkpoints, running)
         raise
     return entry, running
+
+
+def _may_lend_its_task(checkpoints: Checkpoints, call: StepCall) -> bool:
+    """Not to a step that must outlast a cancel, nor to one whose errors would chain to the handler's."""
+    return checkpoints.journal.is_alone and not (
+        call.limit or checkpoints.has_compensations or sys.exception()
+    )
 
 
 def _result(checkpoints: Checkpoints, entry: Entry, call: StepCall, running: RunningStep | None) -> Any:

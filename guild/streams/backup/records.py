@@ -26,6 +26,7 @@ COMMANDS: dict[bytes, tuple[str, ...]] = {
 """For each kind of record, the command that restores it and the arguments that precede its values."""
 
 _OF_LIVE_PROCESSES = {b"heartbeats", b"workers", b"signals", b"news", b"outcomes", b"nudge", b"line"}
+_OF_LIVE_PROCESSES |= {b"arrivals"}
 _OF_COURIERS = {b"outbox", b"outboxes", b"marks"}  # A backup has the outboxes emptied first.
 _LEFT_OUT = _OF_LIVE_PROCESSES | _OF_COURIERS
 

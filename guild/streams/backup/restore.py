@@ -18,7 +18,15 @@ from guild.streams.broker import RESTORING, Broker, as_dict
 _MOST_VALUES = 4000
 _MOST_LAG_MS = 5000
 # A restored guild is a new generation, with no pause and with empty notification streams.
-_NOT_RESTORED = (b"generation", b"version", b"restored", b"pause", b"rings:signals", b"rings:news")
+_NOT_RESTORED: tuple[bytes, ...] = (
+    b"generation",
+    b"version",
+    b"restored",
+    b"pause",
+    b"rings:signals",
+    b"rings:news",
+)
+_NOT_RESTORED += (b"rings:arrivals",)
 
 
 async def restore(shards: Sequence[Broker], records: Iterable[Placed], taken_ms: int) -> None:

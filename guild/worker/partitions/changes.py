@@ -13,7 +13,7 @@ import orjson
 from guild.handling import expiry
 from guild.handling.actor import Actor
 from guild.handling.dispatch import bookkeeping
-from guild.handling.mailbox import Delivery, Mailbox
+from guild.handling.mailbox import Bundle, Delivery, Mailbox
 from guild.handling.results import FORGOTTEN, Finished, Parked, Retry
 from guild.outbound.batch import Effect
 from guild.outbound.clock import Clock
@@ -90,6 +90,17 @@ class Changes:
             change.listener = None  # Nothing builds on it.
             self._committer.add(change)
 
+    def finish_batch(self, bundle: Bundle, result: Finished, started: float) -> None:
+        for delivery in bundle.members:
+            self._mailbox.remove(delivery)
+            delivery.finished = True
+        if ttl := self._actor.state_ttl:
+            self._keep_for(ttl, bundle, result)
+        change = self._change(bundle, result.effects, result.state)
+        change.conversation, change.batched = None, bundle.members
+        change.batched_rows = [self._log_row(each, "ok", "", started) for each in bundle.members]
+        self._add(change)
+
     def _keep_for(self, ttl: float, delivery: Delivery, result: Finished) -> None:
         if expiry.is_notice(delivery.head):
             if len(self._mailbox) > 1:  # The message behind it will set the timer again.
@@ -151,7 +162,7 @@ class Changes:
     def refused(self, changes: list[Change]) -> None:
         """Undo changes that will never be committed. Their messages are handled again."""
         self.uncommitted -= len(changes)
-        undone = [change.removes for change in changes if change.removes]
+        undone = [each for change in changes for each in (change.removes, *change.batched) if each]
         for delivery in undone:
             delivery.finished = False
             self._inbox.count(delivery, -1)

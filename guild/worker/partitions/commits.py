@@ -17,7 +17,7 @@ from guild.streams.broker import entry_order
 from guild.streams.writer import Fence
 from guild.worker.partitions.inbox import Inbox
 
-_MOST_CHANGES, _MOST_BYTES = 2048, 4 * MIB
+_MOST_CHANGES, _MOST_ROWS, _MOST_BYTES = 2048, 4096, 4 * MIB
 
 
 class ChangeListener(Protocol):
@@ -47,6 +47,9 @@ class Change:
     """For the handled log, in the order of its `LOG_COLUMNS`."""
     done: asyncio.Future[list[str]] | None = None
     """Gets the batch's failed guards."""
+    batched: Sequence[Delivery] = ()
+    """The messages of a batch. They are removed too, and their conversations must not have been cancelled."""
+    batched_rows: Sequence[tuple[Any, ...]] = ()
     targets: set[int] | None = None
     """The other shards that it writes to, once anybody has needed to know."""
 
@@ -58,7 +61,7 @@ def build_commit(changes: Sequence[Change], batch: Batch) -> tuple[int, list[Fen
     """
     removed: defaultdict[Inbox, list[bytes]] = defaultdict(list)
     states: defaultdict[Inbox, dict[str, bytes]] = defaultdict(dict)
-    conversations, rows, count = set(), [], 0
+    conversations, rows, count = set[str](), list[tuple[Any, ...]](), 0
     for change in changes:
         for effect in change.effects:
             effect(batch)
@@ -68,6 +71,10 @@ def build_commit(changes: Sequence[Change], batch: Batch) -> tuple[int, list[Fen
                 entry_ids.append(delivery.entry_id)
                 if delivery.progress:
                     batch.drop(inbox.progress_key, delivery.entry_id)
+            if change.batched:
+                entry_ids += [each.entry_id for each in change.batched]
+                conversations |= {each.head["conv"] for each in change.batched}
+                rows += change.batched_rows
             if change.state == FORGOTTEN:
                 states[inbox].pop(change.key, None)
                 remove_instance(inbox.agent_id, inbox.number, change.key, batch)
@@ -79,7 +86,7 @@ def build_commit(changes: Sequence[Change], batch: Batch) -> tuple[int, list[Fen
         if change.row:
             rows.append(change.row)
         count += 1
-        if count == _MOST_CHANGES or batch.size > _MOST_BYTES:
+        if count == _MOST_CHANGES or batch.size > _MOST_BYTES or len(rows) > _MOST_ROWS:
             break
 
     for inbox, entry_ids in removed.items():

@@ -140,6 +140,9 @@ class Committer:
         for change in changes:
             if change.removes and change.inbox:
                 change.inbox.let_go(change.removes)
+            for delivery in change.batched:
+                assert change.inbox
+                change.inbox.let_go(delivery)
             if change.listener:
                 change.listener.committed()
             if change.done:
@@ -151,7 +154,8 @@ class Committer:
         refused: dict[ChangeListener, list[Change]] = {}
         kept = []
         for change in self.queue:
-            if change.listener and (change.listener in refused or change.conversation in cancelled):
+            conversations = {change.conversation, *(each.head["conv"] for each in change.batched)}
+            if change.listener and (change.listener in refused or conversations & cancelled):
                 refused.setdefault(change.listener, []).append(change)
             else:
                 kept.append(change)

@@ -11,17 +11,18 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from guild.core.context import running_handler
+from guild.core.context import Context, running_handler
 from guild.core.outcomes import CANCELLED, Failure
 from guild.handling import failures
 from guild.handling.actor import Actor
 from guild.handling.interfaces import Services
-from guild.handling.mailbox import Delivery, Mailbox
+from guild.handling.mailbox import Bundle, Delivery, Mailbox
 from guild.handling.results import Finished, NeedsNewerCode, Parked, Result, Retry
 from guild.handling.run import Run, Watch
 from guild.handling.undo import is_undoing
 from guild.journal import activity
 from guild.outbound.declarations import Hosting
+from guild.worker.partitions.batching import Batcher
 from guild.worker.partitions.changes import Changes
 from guild.worker.partitions.committer import Committer
 from guild.worker.partitions.contests import Contests
@@ -53,9 +54,9 @@ class Collaborators:
 
 class Instance:
     __slots__ = (
-        "_contests", "_crash_mark", "_loaded", "_pause", "_scheduler", "_search", "_services", "_shared",
-        "active", "actor", "address", "agent_id", "changes", "inbox", "key", "mailbox", "run", "takes",
-        "task",
+        "_batcher", "_contests", "_crash_mark", "_loaded", "_pause", "_scheduler", "_search", "_services",
+        "_shared", "active", "actor", "address", "agent_id", "changes", "inbox", "key", "mailbox", "run",
+        "takes", "task",
     )  # fmt: skip
 
     def __init__(self, key: str, inbox: Inbox, shared: Collaborators, loaded: dict[str, "Instance"]) -> None:
@@ -83,6 +84,7 @@ class Instance:
         self._pause: asyncio.TimerHandle | None = None
         self._search: MailboxSearch | None = None
         self._contests: Contests | None = None
+        self._batcher = Batcher() if self.actor.blueprint.largest_batch else None
 
     # Messages in
 
@@ -163,12 +165,19 @@ class Instance:
                     if first.progress and self._stays_blocked(first):
                         break
                     self._crash_mark = self._shared.poison.mark_for(first, self.inbox)
+                if self._batcher and not self._crash_mark:
+                    first = (
+                        self._batcher.gather(mailbox, self.actor.blueprint, self._services, self._context_of)
+                        or first
+                    )
                 run = self.run = Run(first, self, self._services, handlers)
                 result = await run.execute(
                     self._shared.watch, self._crash_mark.set if self._crash_mark else None
                 )
                 self.run = None
-                if isinstance(result, Finished) and not self._crash_mark:
+                if type(first) is Bundle:
+                    self._end_batch(first, result, started)
+                elif isinstance(result, Finished) and not self._crash_mark:
                     self.changes.finish(first, result, started)
                 else:
                     self._act_on(result, run, started)
@@ -197,6 +206,20 @@ class Instance:
         if self.is_asleep or (pause_ms > 0 and not first.overruled_with):
             self._block(None if self.is_asleep else pause_ms / 1000)
         return self in self._scheduler.blocked
+
+    def _context_of(self, delivery: Delivery) -> Context:
+        return Run(delivery, self, self._services, None).context()
+
+    def _end_batch(self, bundle: Bundle, result: Result, started: float) -> None:
+        """If one of its messages was cancelled meanwhile, the others run again without it."""
+        assert self._batcher
+        if any(each.overruled_with for each in bundle.members):
+            self.actor.clean = False
+        elif isinstance(result, Finished) and result.outcome == "ok":
+            self._batcher.note(bundle, succeeded=True)
+            self.changes.finish_batch(bundle, result, started)
+        else:
+            self._batcher.note(bundle, succeeded=False)
 
     def _act_on(self, result: Result, run: Run, started: float) -> None:
         delivery, mark, self._crash_mark = run.delivery, self._crash_mark, None

@@ -10,7 +10,7 @@ local TYPES = {
   permits = 'zset', line = 'zset',
   inbox = 'stream', dead = 'stream', handled = 'stream', signals = 'stream', news = 'stream',
   topic = 'stream', events = 'stream', pieces = 'stream', outcomes = 'stream', kept = 'stream',
-  nudge = 'stream', outbox = 'stream',
+  nudge = 'stream', outbox = 'stream', arrivals = 'stream',
   delayed = 'set', moves = 'list', once = 'string', writer = 'string',
 }
 
