@@ -2,45 +2,22 @@
 
 import asyncio
 from contextlib import aclosing
-from functools import cache
 
 import pytest
 
 from guild import (
-    AgentBuilder,
     Busy,
     Cancelled,
     Guild,
-    GuildBuilder,
     RawMessage,
     Refused,
     RemoteError,
-    UserProxyAgent,
 )
 from guild.admin.check import check
 from guild.testing import GuildUnderTest
 from tests.children import twins as t
-from tests.support.node import node_command
+from tests.children.specs import twin_spec
 from tests.support.waiting import eventually
-
-
-@cache
-def twin_spec(language, marks, version="", **settings):
-    twin = (
-        AgentBuilder(t.Twin)
-        if language == "python"
-        else AgentBuilder.for_command("twin", node_command("twin.mjs"))
-    )
-    twin.set_properties({"marks": str(marks), "version": version}).set_scope("shared")
-    builder = GuildBuilder("twins").set_settings(retry_delay=0.01, partitions=2, **settings)
-    for agent in (
-        twin,
-        AgentBuilder(t.Notes).add_topic("news"),
-        AgentBuilder(t.Gate),
-        AgentBuilder(UserProxyAgent).set_properties({"default_target": "twin"}),
-    ):
-        builder.add_agent_spec(agent.build_spec())
-    return builder.add_limit("bank", concurrency=1).add_route({"type": "Note", "to": "notes"}).build_spec()
 
 
 class Scene:

@@ -1,6 +1,21 @@
+/** How the gateway says why it has turned a request away. */
+export interface Problem {
+  status: number;
+  /** For programs. It stays the same when `detail` is reworded. */
+  code: string;
+  detail: string;
+  /** In seconds. */
+  retryAfter?: number;
+  errorType?: string;
+  /** The message may have arrived. Under this key it is safe to send again. */
+  idempotencyKey?: string;
+}
+
 /** The base of every error that Guild throws. */
 export class GuildError extends Error {
   override name = "GuildError";
+  /** What the gateway said, if the error came from there. */
+  declare problem?: Problem;
 }
 
 /** An agent or a handler is written in a way that cannot work. The message is not tried again. */

@@ -2,6 +2,7 @@ export type { Agent, AgentDefinition, Handler, HandlerOptions, Handlers, Schedul
 export { agent, named } from "./agents/agent.js";
 export type {
   AskOptions,
+  ChatRequest,
   Context,
   Deferred,
   Gathered,

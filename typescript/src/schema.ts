@@ -4,6 +4,9 @@ import { InvalidMessage } from "./errors.js";
 
 export type JsonSchema = Record<string, unknown>;
 
+// biome-ignore lint/suspicious/noExplicitAny: as with `JSON.parse`, the caller says what unchecked data is
+export type Unchecked = any;
+
 interface Issue {
   readonly message: string;
   readonly path?: readonly (PropertyKey | { readonly key: PropertyKey })[] | undefined;

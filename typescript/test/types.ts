@@ -1,6 +1,6 @@
 // Compiled, and never run. Each `@ts-expect-error` is a mistake that the types must catch.
 
-import { agent, type Context, serve } from "guild-agents";
+import { agent, type Context, GuildClient, serve } from "guild-agents";
 import { z } from "zod";
 
 const Want = z.object({ item: z.string(), when: z.iso.datetime().transform((text) => new Date(text)) });
@@ -44,3 +44,13 @@ const pricing = agent({
 });
 
 serve({ pricing, stateless: agent({ event: { Ping: (_, ctx) => ctx.send("pricing", "Pong", {}) } }) });
+
+const guild = new GuildClient({ url: "/", token: async () => "token" });
+(await guild.ask("pricing", "Want", {}, { expect: z.number() })) satisfies number;
+// @ts-expect-error the main thread cannot be deleted
+await guild.thread().delete();
+for await (const event of guild.thread("t1").events()) {
+  if (event.kind === "question") await guild.answer(event.message.id, true);
+  // @ts-expect-error an alert is not a question
+  if (event.kind === "alert") event.message.id;
+}

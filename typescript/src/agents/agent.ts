@@ -1,7 +1,7 @@
 import type { Duration } from "../duration.js";
 import { DefinitionError } from "../errors.js";
-import { jsonSchemaOf, type OutputOf } from "../schema.js";
-import type { Context, Messages, Unchecked } from "./context.js";
+import { jsonSchemaOf, type OutputOf, type Unchecked } from "../schema.js";
+import type { Context, Messages } from "./context.js";
 import type { ErrorClass } from "./wire-errors.js";
 
 export const PROTOCOL = 1;

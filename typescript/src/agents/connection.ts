@@ -3,7 +3,7 @@
 import type { Socket } from "node:net";
 import { GuildError } from "../errors.js";
 import { parse, stringify } from "../json.js";
-import type { Unchecked } from "./context.js";
+import type { Unchecked } from "../schema.js";
 import { scope } from "./scope.js";
 import { describe } from "./wire-errors.js";
 

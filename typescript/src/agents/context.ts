@@ -1,17 +1,30 @@
 import type { Duration } from "../duration.js";
 import type { GuildError } from "../errors.js";
-import type { InputOf, OutputOf, Schema } from "../schema.js";
+import type { InputOf, OutputOf, Schema, Unchecked } from "../schema.js";
 
 /** An agent's schemas, by type of message. */
 export type Messages = Record<string, Schema<unknown, unknown>>;
-
-// biome-ignore lint/suspicious/noExplicitAny: as with `JSON.parse`, the caller says what unchecked data is
-export type Unchecked = any;
 
 /** What a message of this type is sent as. */
 export type Sent<M, Type> = Type extends keyof M ? InputOf<M[Type]> : unknown;
 /** What a message of this type arrives as. */
 export type Received<M, Type> = Type extends keyof M ? OutputOf<M[Type]> : Unchecked;
+
+/** A user's turn, as an `rpc` handler for `ChatRequest` gets it. Answer with text. */
+export interface ChatRequest {
+  user_id: string;
+  thread_id: string | null;
+  text: string;
+  content: {
+    type: "text" | "image" | "file";
+    text?: string;
+    url?: string;
+    name?: string;
+    media_type?: string;
+  }[];
+  /** Earlier entries only, oldest first. */
+  history: { role: "user" | "assistant"; text: string; at: string }[];
+}
 
 export interface WaitOptions {
   /** Withdraws the call, which then rejects with the signal's reason. Use it for the losers of a race. */

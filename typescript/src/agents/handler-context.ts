@@ -3,7 +3,7 @@
 import { createHash } from "node:crypto";
 import type { Duration } from "../duration.js";
 import { DefinitionError, type GuildError, InvalidMessage, InvalidValue } from "../errors.js";
-import { jsonSchemaOf, validate } from "../schema.js";
+import { jsonSchemaOf, type Unchecked, validate } from "../schema.js";
 import { known } from "./agent.js";
 import type {
   AskOptions,
@@ -13,7 +13,6 @@ import type {
   RequestOptions,
   Step,
   StepOptions,
-  Unchecked,
   WaitForOptions,
   WaitOptions,
 } from "./context.js";

@@ -8,10 +8,10 @@
 
 import { Cancelled, DefinitionError, InvalidMessage, Refused } from "../errors.js";
 import { stringify } from "../json.js";
-import { validate } from "../schema.js";
+import { type Unchecked, validate } from "../schema.js";
 import { type Agent, Named } from "./agent.js";
 import type { Connection, Reporter } from "./connection.js";
-import type { Context, Unchecked } from "./context.js";
+import type { Context } from "./context.js";
 import { type HandlerScope, release, scope } from "./scope.js";
 import type { StepFunction } from "./steps.js";
 import { describe, rebuild, type WireError, withCauses } from "./wire-errors.js";
