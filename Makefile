@@ -15,6 +15,11 @@ run: .venv/.installed server
 test: lint server test-typescript
 	$(BIN)/pytest -n 2
 
+# The behaviour tests on guilds of three shards. `make test` runs a share of them.
+.PHONY: test-shards
+test-shards: .venv/.installed-dev server
+	$(BIN)/pytest -n 2 --shards 3 $(addprefix tests/,handling worker client api workflows builtin testing journal)
+
 # The quick loop: all but the tests that start a process, such as Redis or a worker.
 check: lint
 	$(BIN)/pytest -n 2 --in-process

@@ -69,9 +69,9 @@ class Admin:
             )
         return await read_status(await self._refreshed(), self._guild_id, most=most, slow_after=slow_after)
 
-    async def drawing(self) -> Drawing:
+    async def drawing(self, *, refresh: bool = True) -> Drawing:
         """Draw the agents and routes that the guild has declared in Redis."""
-        catalog = (await self._refreshed()).catalog
+        catalog = (await self._refreshed() if refresh else self._connection).catalog
         return draw_guild(catalog.directory, map(Route.model_validate, catalog.about.routes))
 
     async def recent(self, most: int, wanted: Filter | None = None) -> list[Handled]:

@@ -53,15 +53,16 @@ async def console_page() -> FileResponse:
 
 @_calls.get("/overview")
 async def overview(admin: _ThisAdmin) -> Response:
-    rows = await admin.recent(_FLOW_ROWS)
-    flows = {(row.sender.partition("/")[0], row.agent.partition("/")[0]) for row in rows if row.sender}
     status = await admin.status()
+    whole = all(shard.reachable for shard in status.shards)  # If not, the status alone must get through.
+    rows = await admin.recent(_FLOW_ROWS) if whole else []
+    flows = {(row.sender.partition("/")[0], row.agent.partition("/")[0]) for row in rows if row.sender}
     flows |= {(sender, agent.id) for agent in status.agents for sender in agent.senders}
-    letters = (await admin.newest_dead_letters(most=_DEAD_LETTERS)).items
+    letters = (await admin.newest_dead_letters(most=_DEAD_LETTERS)).items if whole else []
     return _json(
         {
             "status": status,
-            "drawing": await admin.drawing(),
+            "drawing": await admin.drawing(refresh=False),
             "flows": sorted(flows),
             "traffic": rows[-_TRAFFIC_ROWS:][::-1],
             "dead_letters": list(map(_listed, letters)),

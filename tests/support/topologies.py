@@ -259,6 +259,8 @@ class Cluster(_Topology):
             return False
 
         _wait(is_promoted, ignoring=redis.ResponseError)
+        # A replica that won an election a moment ago can win again by the old votes, with an old epoch.
+        replica.call("CLUSTER", "BUMPEPOCH")
         _wait(lambda: all(self._owner_for(node, slot) is replica for node in _running(self.nodes)))
         self.settle()
         return replica

@@ -19,6 +19,7 @@ export function showOverview(overview) {
     totals: totals(status),
     stuck: stuck(status),
     "newest-dead": newestLetters(overview.dead_letters, status),
+    shards: [shards(status)],
     limits: [limits(status)],
     schedules: [schedules(status)],
     workers: [workers(status)],
@@ -26,7 +27,7 @@ export function showOverview(overview) {
     traffic: [traffic(overview.traffic)],
   };
   for (const [id, children] of Object.entries(panels)) redraw(byId(id), ...children);
-  for (const id of ["limits", "schedules"]) byId(id).parentElement.hidden = !status[id].length;
+  for (const id of ["shards", "limits", "schedules"]) byId(id).parentElement.hidden = !status[id].length;
   showGraph(overview);
 }
 
@@ -57,6 +58,17 @@ function newestLetters(letters, { dead_letters, at }) {
   const items = letters.slice(0, NEWEST_LETTERS).map((letter) => letterParts(letter, at));
   const all = dead_letters > items.length && link(`All ${counted(dead_letters, "dead letter")}`, "dead");
   return [list(items, "There are no dead letters."), all];
+}
+
+function shards({ shards, at }) {
+  const rows = shards.map((each) => {
+    if (!each.reachable) return [span("bad", `${each.number} (away)`), nothing(), nothing(), nothing(), nothing()];
+    const bytes = each.outboxes.reduce((total, outbox) => total + outbox.bytes, 0);
+    const oldest = Math.min(...each.outboxes.map((outbox) => Date.parse(outbox.oldest_at)));
+    const age = bytes ? duration(Date.parse(at) - oldest) : nothing();
+    return [String(each.number), figure(each.workers), figure(each.backlog), figure(bytes), age];
+  });
+  return table(["Shard", "Workers", "Backlog", "Outbox bytes", "Oldest"], rows, "");
 }
 
 function limits({ limits }) {

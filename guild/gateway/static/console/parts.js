@@ -7,7 +7,7 @@ import { query } from "./operator.js";
 const TONES = {
   good: ["ok", "healthy"],
   wary: ["retried", "retrying", "slow", "refused", "busy", "expired", "unknown"],
-  bad: ["failed", "dead", "shard", "unhosted", "outdated", "parked", "needs attention"],
+  bad: ["failed", "dead", "shard", "shard", "unhosted", "outdated", "parked", "needs attention"],
 };
 
 export const toneOf = (state) => Object.keys(TONES).find((tone) => TONES[tone].includes(state)) ?? "calm";
