@@ -115,7 +115,8 @@ class Codec:
     @cached_property
     def wire_schema(self) -> dict[str, Any]:
         """The schema of what `dump` writes, in which fields go by their names and not their aliases."""
-        return self.adapter.json_schema(by_alias=False)
+        given = hasattr(self._annotation, "__guild_schema__")
+        return self.schema if given else self.adapter.json_schema(by_alias=False)
 
     def dump(self, value: Any, settings: Settings, label: str | None = None) -> bytes:
         """The caller must check the size: what is over every limit is returned without being examined."""
