@@ -98,13 +98,26 @@ bench-cpu: .venv/.installed-dev released server
 
 # Guild against its peers and the release. To run a part: make bench ARGS="--only relay --rounds 1"
 .PHONY: bench
-bench: .venv/.installed-dev .tools/peers/.installed released server
+bench: .venv/.installed-dev .tools/peers/.installed .tools/postgres/bin/postgres .tools/temporal/bin/temporal \
+		released server
 	$(BIN)/python -m tests.bench.compare --peers .tools/peers/bin/python $(ARGS)
 
 .tools/peers/.installed: tests/bench/requirements.txt | $(BIN)/pip
 	$(BIN)/python -m venv .tools/peers
 	.tools/peers/bin/python -m pip install --quiet --disable-pip-version-check -r $<
 	@touch $@
+
+.tools/postgres/bin/postgres:
+	$(FETCH) postgresql=18.6
+
+.tools/temporal/bin/temporal:
+	$(FETCH) temporalio-cli=1.7.0
+
+# Redis's CPU time per message at 1, 4 and 16 shards, and each node's share of it on a Cluster.
+# For a quick look: make bench-shards ARGS="--rounds 1 --messages 10000"
+.PHONY: bench-shards
+bench-shards: .venv/.installed-dev server
+	$(BIN)/python -m tests.bench.shards $(ARGS)
 
 # 2,000 connected users on one gateway. For fewer: make bench-gateway ARGS="--users 100"
 .PHONY: bench-gateway

@@ -1,11 +1,19 @@
 """Draws the comparisons as bars."""
 
 PANELS = [
+    ("workflows: ", "rate", "Three-step workflows a second, every write synced (more is better)", "{:,.0f}"),
     ("relay: ", "rate", "Relay: messages a second (more is better)", "{:,.0f}"),
+    ("batch relay: ", "rate", "Relay with batch handlers: messages a second (more is better)", "{:,.0f}"),
     ("64 asks: ", "rate", "64 asks in flight: answers a second (more is better)", "{:,.0f}"),
     ("ask: ", "ms", "One ask at a time: median milliseconds (less is better)", "{:.2f}"),
 ]
-LABELS = {"floor": "Bare redis-py loop", "AutoGen": "AutoGen, in one process"}
+LABELS = {
+    "floor": "Bare redis-py loop",
+    "AutoGen": "AutoGen, in one process",
+    "DBOS": "DBOS on PostgreSQL",
+    "Temporal": "Temporal dev server",
+    "Temporal, local": "The same, local activities",
+}
 
 
 def draw(medians):
@@ -16,6 +24,8 @@ def draw(medians):
             for name, each in medians.items()
             if name.startswith(prefix)
         }
+        if not bars:
+            continue
         y += 20
         shapes.append(f'<text x="12" y="{y}" font-weight="bold">{title}</text>')
         for name, value in sorted(bars.items(), key=lambda bar: "Guild" not in bar[0]):

@@ -1,4 +1,7 @@
-"""Guild's agents and clients: `python -m tests.bench.contender ROLE URL FILE [ARGUMENTS]`."""
+"""Guild's agents and clients: `python -m tests.bench.contender ROLE URL FILE [ARGUMENTS]`.
+
+The release's worker imports this too, so an agent that needs a newer feature goes in a file of its own.
+"""
 
 import asyncio
 import sys
@@ -7,7 +10,18 @@ import uvloop
 from pydantic import BaseModel
 
 from guild import Agent, ChatRequest, Guild, event, rpc
-from tests.bench.workload import KEYS, Order, Receipt, order, receipt_for, time_asks, time_calls
+from tests.bench.workload import (
+    KEYS,
+    STEPS,
+    Order,
+    Receipt,
+    double,
+    order,
+    receipt_for,
+    time_asks,
+    time_calls,
+    time_workflows,
+)
 
 
 class Tally(BaseModel):
@@ -32,16 +46,49 @@ class Sleeper(Relay):
         await super().relay(message, ctx)
 
 
-async def double(number: int) -> int:
-    return 2 * number
-
-
 class Stepper(Relay):
     @event
     async def relay(self, message: Order, ctx):
-        for name in ("reserve", "charge", "ship"):
+        for name in STEPS:
             assert await ctx.step(name, double, message.number) == 2 * message.number
         await super().relay(message, ctx)
+
+
+class Passer(Agent):
+    """Sends each order on to the ledger of its own key, which is in its own shard."""
+
+    state: Tally
+    stride = 0
+
+    @event
+    async def relay(self, message: Order, ctx):
+        self.state.count += 1
+        self.state.total += message.number
+        await ctx.send(f"ledger/{(message.number + self.stride) % KEYS}", message)
+
+
+class Crosser(Passer):
+    """Sends to the ledger of the next key, which is in any shard."""
+
+    stride = 1
+
+
+class Ledger(Agent):
+    state: Tally
+
+    @event
+    async def enter(self, message: Order, ctx):
+        self.state.count += 1
+        self.state.total += message.number
+
+
+class Fulfiller(Agent):
+    @rpc
+    async def fulfil(self, message: Order, ctx) -> Receipt:
+        total = message.number
+        for name in STEPS:
+            total = await ctx.step(name, double, total)
+        return Receipt(number=message.number, total=total)
 
 
 class Clerk(Agent):
@@ -56,19 +103,37 @@ class Chatter(Agent):
         return f"{len(message.history)} {message.text}"
 
 
-async def fill(guild, count, keys):
+async def fill(guild, count, keys, part, parts):
+    """Sends one part of a backlog."""
     count, keys = int(count), int(keys)
 
     async def lane(first):
         for number in range(first, count, KEYS):
             await guild.send(f"main/{number % keys}", order(number))
 
-    await asyncio.gather(*map(lane, range(KEYS)))
+    await asyncio.gather(*map(lane, range(int(part), KEYS, int(parts))))
 
 
 async def ask(guild, in_flight, seconds):
     await time_asks(
         lambda lane, message: guild.ask(f"main/{lane}", message, expect=Receipt), in_flight, seconds
+    )
+
+
+async def ask_each(guild, agents, seconds):
+    """One ask at a time, of each agent in turn. All have been asked before the clock starts."""
+    addresses = ["main/0", *(f"other{n}/0" for n in range(int(agents) - 1))]
+
+    def ask_next(_, message):
+        return guild.ask(addresses[message.number % len(addresses)], message, expect=Receipt)
+
+    await time_asks(ask_next, 1, seconds, warm_up=max(len(addresses), 200))
+
+
+async def run_workflows(guild, seconds):
+    """Each has an instance of its own, as each has an id of its own at the peers."""
+    await time_workflows(
+        lambda message: guild.ask(f"main/{message.number}", message, expect=Receipt), seconds
     )
 
 

@@ -10,30 +10,33 @@ import statistics
 import sys
 import tempfile
 
-from tests.bench.rig import Rig
+from tests.bench.rig import CONTENDER, Rig
 from tests.support.processes import ROOT
 from tests.support.release import RELEASE, released_code
 from tests.support.servers import RedisServer
 
-# The number of messages, how to run them, and the highest ratio that is allowed.
+# How to run each with the given code, and the highest ratio that is allowed.
 WORKLOADS = {
-    "cpu: relay": (100_000, lambda rig, count, code: rig.guild_relay(count, code=code), 1.05),
+    "cpu: relay": (lambda rig, code: rig.guild_relay(30_000, code=code), 0.85),
     "cpu: three steps": (
-        10_000,
-        lambda rig, count, code: rig.guild_relay(count, agent="Stepper", code=code),
-        None,
+        lambda rig, code: rig.guild_relay(5000, agent=CONTENDER + "Stepper", code=code),
+        0.6,
     ),
-    "cpu: turns": (5000, lambda rig, count, code: rig.guild_turn_cost(count, code), None),
+    "cpu: turns": (lambda rig, code: rig.guild_turn_cost(2000, code), 0.8),
+    "cpu: 100 ms handlers": (
+        lambda rig, code: rig.guild_relay(12_000, agent=CONTENDER + "Sleeper", concurrency=1000, code=code),
+        1.0,
+    ),
 }
 
 
-def measure(rig, name, pairs, scale):
+def measure(rig, name, pairs):
     """Microseconds per message, as a pair of the release's and this checkout's."""
-    count, run, _ = WORKLOADS[name]
+    run, _ = WORKLOADS[name]
     sides = [released_code(), ROOT]
     for number in range(pairs):
         order = reversed(sides) if number % 2 else sides
-        cost = {code: run(rig, int(count * scale), code)["worker_us"] for code in order}
+        cost = {code: run(rig, code)["worker_us"] for code in order}
         old, new = (cost[code] for code in sides)
         print(f"pair {number + 1}, {name}: {old:.1f} µs released, {new:.1f} µs now", file=sys.stderr)
         yield old, new
@@ -42,8 +45,8 @@ def measure(rig, name, pairs, scale):
 def compare(only, pairs=5, scale=1.0):
     """Print the table, and return whether every target was met."""
     with RedisServer() as server, tempfile.TemporaryDirectory() as folder:
-        rig = Rig(server, folder)
-        costs = {name: list(measure(rig, name, pairs, scale)) for name in WORKLOADS if re.search(only, name)}
+        rig = Rig(server, folder, scale=scale)
+        costs = {name: list(measure(rig, name, pairs)) for name in WORKLOADS if re.search(only, name)}
     if costs:
         print(
             f"\n| Worker's CPU per message | {RELEASE} | Now | Median ratio of {pairs} pairs | Target | Met |"
@@ -56,9 +59,9 @@ def compare(only, pairs=5, scale=1.0):
 def judge(name, pairs):
     old, new = map(statistics.median, zip(*pairs, strict=True))
     ratios = [now / before for before, now in pairs]
-    ratio, bound = statistics.median(ratios), WORKLOADS[name][2]
-    met = bound is None or ratio <= bound
-    verdict = f"<= {bound} | {'yes' if met else 'NO'}" if bound else "none | "
+    ratio, bound = statistics.median(ratios), WORKLOADS[name][1]
+    met = ratio <= bound
+    verdict = f"<= {bound} | {'yes' if met else 'NO'}"
     ends = f"{min(ratios):.3f} to {max(ratios):.3f}"
     print(f"| {name} | {old:.1f} µs | {new:.1f} µs | {ratio:.3f} ({ends}) | {verdict} |")
     return met

@@ -6,7 +6,7 @@ import sys
 import uvloop
 from redis.asyncio import Redis
 
-from tests.bench.workload import Order, Receipt, order, receipt_for, time_asks
+from tests.bench.workload import BATCH, Order, Receipt, order, receipt_for, time_asks
 
 
 def faststream_broker(url):
@@ -25,18 +25,24 @@ async def faststream_fill(url, count):
 
 
 async def faststream_serve(url, mode):
-    from faststream.redis import StreamSub
+    from faststream.redis import Pipeline, StreamSub
 
     broker = faststream_broker(url)
-    subscribe = broker.subscriber(stream=StreamSub("in", group="group", consumer="one", max_records=256))
+    reading = {"batch": True, "max_records": BATCH} if mode == "batch" else {"max_records": 256}
+    subscribe = broker.subscriber(stream=StreamSub("in", group="group", consumer="one", **reading))
 
     async def relay(message: Order) -> None:
         await broker.publish(message, stream="out")
 
+    async def batch(messages: list[Order], pipeline: Pipeline) -> None:
+        for message in messages:
+            await broker.publish(message, stream="out", pipeline=pipeline)
+        await pipeline.execute()
+
     async def answer(message: Order) -> Receipt:
         return receipt_for(message)
 
-    subscribe(relay if mode == "relay" else answer)
+    subscribe({"relay": relay, "batch": batch, "answer": answer}[mode])
     await broker.start()
     print("ready", flush=True)
     await asyncio.Event().wait()

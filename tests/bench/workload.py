@@ -8,6 +8,9 @@ import time
 from pydantic import BaseModel
 
 KEYS = 1000
+BATCH = 500
+STEPS = ("reserve", "charge", "ship")
+WORKFLOWS_IN_FLIGHT = 64
 
 
 class Order(BaseModel):
@@ -40,6 +43,11 @@ def receipt_for(message):
     return Receipt(number=message.number, total=message.quantity * message.price)
 
 
+async def double(number: int) -> int:
+    """What each step does."""
+    return 2 * number
+
+
 async def time_calls(call, in_flight, seconds, warm_up=200):
     """Keep `in_flight` calls of `call(lane, number)` going, and print their rate and median time."""
     numbers, times = iter(range(10**9)), []
@@ -60,11 +68,21 @@ async def time_calls(call, in_flight, seconds, warm_up=200):
     print(json.dumps({"rate": rate, "ms": statistics.median(times) * 1000}), flush=True)
 
 
-async def time_asks(ask, in_flight, seconds):
+async def time_asks(ask, in_flight, seconds, warm_up=200):
     """`ask(lane, order)` gives the receipt, which is checked."""
 
     async def checked(lane, number):
         answer = await ask(lane, order(number))
         assert (answer.number, answer.total) == (number, 19), answer
 
-    await time_calls(checked, int(in_flight), float(seconds))
+    await time_calls(checked, int(in_flight), float(seconds), warm_up)
+
+
+async def time_workflows(run, seconds):
+    """`run(order)` starts a workflow and gives its receipt, whose total has been through every step."""
+
+    async def checked(_, number):
+        answer = await run(order(number))
+        assert (answer.number, answer.total) == (number, number * 2 ** len(STEPS)), answer
+
+    await time_calls(checked, WORKFLOWS_IN_FLIGHT, float(seconds), warm_up=1)  # One for each lane.
