@@ -112,8 +112,12 @@ class UserProxyAgent(Agent):
     async def cancel_turns(self, message: CancelTurns, ctx: Context) -> None:
         turns, self.state.turns = self.state.turns, []
         for turn in turns:
-            await ctx.cancel(turn.asked.conversation_id)
-            await self._fail(turn, Failure(kind="cancelled", message=""), ctx)
+            if message.only in (None, turn.asked.conversation_id):
+                await ctx.cancel(turn.asked.conversation_id)
+                await self._fail(turn, Failure(kind="cancelled", message=""), ctx)
+            else:
+                self.state.turns.append(turn)
+        await self._open_next(ctx)
         self._leave_if_blank(ctx)
 
     @message_handler

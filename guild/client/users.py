@@ -112,9 +112,9 @@ class _Chat:
         """The conversation ids of the open turn and of those queued behind it."""
         return [turn["asked"]["conversation_id"] for turn in (await self._state()).get("turns", ())]
 
-    async def cancel(self) -> None:
-        """Cancel the open turn and those queued behind it. With no live proxy, that waits for one."""
-        await self._tell_proxy(CancelTurns())
+    async def cancel(self, conversation_id: str | None = None) -> None:
+        """Cancel the open and queued turns, or one of them. With no live proxy, that waits for one."""
+        await self._tell_proxy(CancelTurns(only=conversation_id))
         await self._connection.flush()
 
     async def clear(self) -> None:

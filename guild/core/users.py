@@ -146,6 +146,9 @@ class SystemAlert(BaseModel):
 class CancelTurns(BaseModel):
     """Tells a user's proxy to cancel the open turn and those queued behind it."""
 
+    only: str | None = None
+    """The conversation id of the one turn to cancel, if the others are to go on."""
+
 
 @message_type("guild.ClearThread")
 class ClearThread(BaseModel):

@@ -194,6 +194,18 @@ async def test_cancel_ends_the_open_and_the_queued_turns(url):
         assert await guild.state("teller/al") == {"texts": ["after"]}
 
 
+@pytest.mark.parametrize("which", [0, 1], ids=["open", "queued"])
+async def test_one_turn_is_cancelled_and_the_others_go_on(url, which):
+    async with Guild.run(desk(), url) as guild:
+        user = guild.user("al")
+        turns = [(await user.send(text)).conversation_id for text in ("slow", "slow", "last")]
+        await user.cancel(turns.pop(which))
+        assert await user.turns() == turns
+        await user.cancel(turns[0])
+        await user.ask("after")
+        assert await guild.state("teller/al") == {"texts": ["last", "after"]}
+
+
 async def test_too_many_queued_turns_are_refused(url):
     async with Guild.run(desk(max_queued_turns=1), url) as guild:
         user = guild.user("al")
