@@ -16,6 +16,8 @@ from guild.streams.effects import Effects
 CHUNK, RESET = "(chunk)", "(reset)"
 QUESTION, QUESTION_CLOSED, CHANGED = "(question)", "(question_closed)", "(changed)"
 TOOL = "(tool)"
+CALL = "(call)"
+"""In front of the name of a piece that is for whoever follows a `Call`. Screens pass over these."""
 STOPPED = "(stopped)"
 """In a transcript: what had been streamed when a turn ended in an alert."""
 
@@ -36,14 +38,14 @@ def show(
 ) -> None:
     """Streamed pieces have a log of their own, which expires sooner."""
     keys, largest = batch.keys, settings.transcript_bytes // _LARGEST_SHARE
-    if name in (CHUNK, RESET):
+    if name in (CHUNK, RESET) or name.startswith(CALL):
         log = keys.pieces(user), _PIECES_KEPT, settings.piece_ttl
     else:
         log = keys.events(user), settings.user_events_length, settings.user_events_ttl
         if thread:
             touch_thread(batch, settings, user, thread)
     batch.add_event(*log, name, conversation, ends_turn, body, thread or "")
-    if name == TOOL:
+    if name == TOOL or name.startswith(CALL):
         return
     batch.transcribe(
         keys.transcript(thread_key(user, thread)),

@@ -23,7 +23,7 @@ from guild.handling.interfaces import InstanceAccess
 from guild.handling.mailbox import Delivery
 from guild.handling.outbox import Outbox
 from guild.outbound.batch import Batch, Effect
-from guild.outbound.screens import CHUNK, RESET, TOOL, announce_change, seed_transcript
+from guild.outbound.screens import CALL, CHUNK, RESET, TOOL, announce_change, seed_transcript
 
 _PIECES_AHEAD = 256
 _SHOWN = (UserChatResponse, UserMessage, UserChatRequest, SystemAlert)
@@ -125,5 +125,7 @@ def _piece(head: Head, name: str, body: bytes) -> Effect:
             batch.show(head["user"], head.get("thread"), name, body, head["conv"])
         elif (reply := head.get("reply")) and "client" in reply:
             batch.tell_client(reply, name, body)
+        elif "user" in head:
+            batch.show(head["user"], None, CALL + name, body, head["conv"])
 
     return show
