@@ -47,6 +47,26 @@ test-llm: .venv/.installed-dev .tools/llm/.installed server
 	.tools/llm/bin/pip install --quiet --disable-pip-version-check torch==2.13.0 "transformers[serving]==5.27.1" requests
 	@touch $@
 
+# The official AG-UI client, which tests run against the gateway.
+AG_UI_CLIENT := .tools/ag-ui-1.0.5/node_modules/@ag-ui/client
+test: $(AG_UI_CLIENT)
+
+.tools/ag-ui-%/node_modules/@ag-ui/client: | node
+	npm install --silent --no-save --ignore-scripts --prefix .tools/ag-ui-$* @ag-ui/client@$*
+
+# MCP's conformance kit, against a gateway. The kit needs Node 22.
+MCP_KIT := .tools/mcp-conformance-0.2.0-alpha.12/node_modules/.bin/conformance
+.PHONY: test-mcp
+test-mcp: export PATH := $(CURDIR)/.tools/node-22/bin:$(PATH)
+test-mcp: .venv/.installed-dev server $(MCP_KIT)
+	$(BIN)/python -m tests.protocols.conformance $(MCP_KIT)
+
+.tools/mcp-conformance-%/node_modules/.bin/conformance: | .tools/node-22/bin/node
+	npm install --silent --no-save --ignore-scripts --prefix .tools/mcp-conformance-$* @modelcontextprotocol/conformance@$*
+
+.tools/node-22/bin/node:
+	$(FETCH) nodejs=22
+
 server:
 	@sh broker/install.sh
 

@@ -2,6 +2,8 @@
 
 from guild.api.blocking import BlockingGuild
 from guild.api.guild import Guild
+from guild.builtin.a2a.agent import A2AAgent
+from guild.builtin.a2a.props import A2AAgentProps
 from guild.builtin.llm import LLMAgent
 from guild.builtin.llm.completion import Usage
 from guild.builtin.llm.functions import tool
@@ -91,6 +93,8 @@ from guild.spec.models import AgentSpec, GuildSpec, Route
 from guild.spec.problems import SpecError
 
 __all__ = [
+    "A2AAgent",
+    "A2AAgentProps",
     "Agent",
     "AgentBuilder",
     "AgentId",

@@ -19,6 +19,11 @@ def spec_of(guild: Guild) -> GuildSpec | None:
     return guild._spec
 
 
+def summary_of(guild: Guild) -> GuildSpec:
+    """That spec, or else one with the name, description and revision that the workers declared."""
+    return guild._own_spec()
+
+
 def declared_doors(guild: Guild) -> dict[str, Any]:
     """The `gateway` section that the workers declared, as of the latest look at the directory."""
     return guild._connection.catalog.about.gateway

@@ -26,6 +26,8 @@ class Limits(BaseModel):
     """Turns that may wait behind the open one, in each of a user's threads."""
     max_sockets: int = Field(default=10, ge=1)
     """WebSockets and event streams per user."""
+    tool_timeout: Seconds = 120.0
+    """How long an MCP tool may take. The clock stops while it asks its own user."""
     slow_client_timeout: Seconds = 30.0
     """How long a client may leave an event unread before it is dropped."""
     ready_timeout: Seconds = 2.0

@@ -10,6 +10,7 @@ import guild
 
 EXPORTS = {
     "guild": """
+    A2AAgent A2AAgentProps
     Agent AgentBuilder AgentId AgentInfo AgentMetadata AgentSpec AlertLevel AnswerStream AskTimeout
     BaseAgent BaseAgentProps BlockingGuild BoundDialogue BrokerError Busy Cancelled Changed ChatRequest Chunk
     ContentPart Context CursorExpired DeadLetter Deadlock Deferred DefinitionError Dialogue DialogueClosed

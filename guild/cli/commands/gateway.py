@@ -47,6 +47,9 @@ def gateway(
         int | None, _limit("max_queued_turns", "N", "A user's turns behind the open one.")
     ] = None,
     max_sockets: Annotated[int | None, _limit("max_sockets", "N", "Open sockets per user.")] = None,
+    tool_timeout: Annotated[
+        str | None, _limit("tool_timeout", "TIME", "How long an MCP tool may take.")
+    ] = None,
     slow_client_timeout: Annotated[
         str | None, _limit("slow_client_timeout", "TIME", "How long a client may leave events unread.")
     ] = None,
@@ -65,6 +68,7 @@ def gateway(
         "burst": burst,
         "max_queued_turns": max_queued_turns,
         "max_sockets": max_sockets,
+        "tool_timeout": tool_timeout,
         "slow_client_timeout": slow_client_timeout,
         "ready_timeout": ready_timeout,
         "keepalive": keepalive,

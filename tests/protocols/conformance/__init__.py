@@ -1,0 +1,1 @@
+"""Runs MCP's conformance kit against a gateway: `make test-mcp`."""
