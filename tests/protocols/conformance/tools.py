@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, create_model
 
 from guild import (
     Agent,
+    AskTimeout,
     FilePart,
     GuildBuilder,
     ImagePart,
@@ -102,6 +103,15 @@ class Schemas(Agent):
         return message
 
 
+class Logger(Agent):
+    """Logs. It is an agent of its own, since its scenario will not wait behind an open question."""
+
+    @rpc
+    async def tool(self, message: nothing("Log"), ctx):
+        ctx.logger.info("A handler's log never reaches a client")
+        return "Logged"
+
+
 class Tools(Agent):
     """Answers one of the conformance kit's scenarios."""
 
@@ -135,6 +145,10 @@ class Tools(Agent):
             await ctx.stream(piece)
             await ctx.sleep(0.05)
         return "abc"
+
+    @rpc
+    async def reconnection(self, message: nothing("Reconnect"), ctx):
+        return "The stream could have been resumed"
 
     @rpc
     async def custom_headers(self, message: Region, ctx):
@@ -181,18 +195,18 @@ class Tools(Agent):
 
 async def ask(ctx, expect, text="Please fill this in"):
     """Many scenarios leave their question open, and the next call waits behind it."""
-    return await ctx.ask_user(text, expect=expect, timeout=2)
+    try:
+        return await ctx.ask_user(text, expect=expect, timeout=2)
+    except AskTimeout:
+        raise Refused("Nobody answered.") from None
 
 
-SPEC = (
-    GuildBuilder("conformance")
-    .add_agent_spec({"id": "test", "class_name": Tools, "scope": "user", "description": Tools.__doc__})
-    .add_agent_spec({"id": "json", "class_name": Schemas})
-    .set_gateway(
-        mcp_tools=[
-            *(f"test.{each.name}" for each in blueprint_of(Tools).handlers),
-            "json.schema_2020_12_tool",
-        ]
-    )
-    .build_spec()
-)
+def spec_with_tools(**agents):
+    builder = GuildBuilder("conformance")
+    for agent, cls in agents.items():
+        builder.add_agent_spec({"id": agent, "class_name": cls, "description": cls.__doc__ or ""})
+    tools = [f"{agent}.{each.name}" for agent, cls in agents.items() for each in blueprint_of(cls).handlers]
+    return builder.set_gateway(mcp_tools=tools).build_spec()
+
+
+SPEC = spec_with_tools(test=Tools, test_logging=Logger, json=Schemas)
