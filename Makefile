@@ -14,8 +14,11 @@ run: .venv/.installed server
 
 test: lint server test-typescript
 	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --shards 3 -k "not memory" $(SHARDED_SHARE)
 
 # The behaviour tests on guilds of three shards. `make test` runs a share of them.
+SHARDED_SHARE = $(patsubst %,tests/handling/test_%.py,outcomes cancel sessions questions ask_anyone streaming) \
+	tests/workflows/test_undo.py
 .PHONY: test-shards
 test-shards: .venv/.installed-dev server
 	$(BIN)/pytest -n 2 --shards 3 $(addprefix tests/,handling worker client api workflows builtin testing journal)

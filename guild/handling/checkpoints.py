@@ -12,7 +12,6 @@ import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import orjson
@@ -136,7 +135,8 @@ class Checkpoints:
                 "A batch is one commit, so its handler cannot step or wait. Call the function itself, "
                 "in a way that is safe to repeat, or send to a handler that has no batch=."
             )
-        journal, changes, sends = self.journal, self.instance.changes, self.outbox.take_all()
+        journal, changes = self.journal, self.instance.changes
+        sends = self.outbox.take_all() if self.outbox.effects else []
         if entry:
             journal.add(entry)
         if not (sends or self._made_checkpoint) and journal.replay.went_further:
@@ -144,7 +144,7 @@ class Checkpoints:
             state = None
         self._made_checkpoint, self.takes = True, None
         self._wrote_state |= state is not None
-        first = self._unmark()
+        first = self._unmark() if self.record is not None else []
         if state is not None and self.outbox.map_writes:
             first += self.outbox.map_writes.take()
         if not journal.stored or "journal" in self.delivery.head:
@@ -420,8 +420,7 @@ class Checkpoints:
 
 
 def write_journal(journal_id: str, fields: Fields, batch: Batch) -> None:
-    batch.put(batch.keys.journal(journal_id), *chain.from_iterable(fields.items()))
-    batch.size += sum(map(len, fields.values()))
+    batch.put_fields(batch.keys.journal(journal_id), fields)
 
 
 def _is_clean_up(entry: Entry, attempt: int) -> bool:

@@ -182,11 +182,9 @@ class Journal:
     def resolve(self, entry: Entry, outcome: Outcome) -> None:
         """Give an entry an outcome that Redis has already."""
         self.outcomes[entry.slot] = outcome
-        self.turns.offer(f"s{entry.slot}", (outcome.at_ms, 0, entry.slot), any_time=self._may_jump(entry))
-
-    def _may_jump(self, entry: Entry) -> bool:
-        """A read that new code makes in mid-replay must not wait for the replay, which waits for it."""
-        return entry.lenient and not self.replay.done
+        # A read that new code makes in mid-replay must not wait for the replay, which waits for it.
+        may_jump = entry.lenient and not self.replay.done
+        self.turns.offer(f"s{entry.slot}", (outcome.at_ms, 0, entry.slot), any_time=may_jump)
 
     def hear(self, field: str, value: bytes) -> None:
         """Take note of a field that somebody else has written."""

@@ -1,7 +1,8 @@
 """A batch of writes that one script call applies as a whole. `lua/parts/batch.lua` reads it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from itertools import chain
 from typing import Any
 
 import orjson
@@ -149,6 +150,17 @@ class Effects:
 
     def put(self, key: str, *fields_and_values: Value) -> None:
         self._add_many("HSET", key, fields_and_values)
+
+    def put_fields(self, key: str, fields: Mapping[str, Value]) -> None:
+        """Like `put`, for values that count towards the batch's size."""
+        self.size += sum(map(len, fields.values()))
+        if 0 < len(fields) <= _CHUNK // 2:
+            args = self.args
+            args += (2 * len(fields) + 2, "HSET", self.named.get(key) or self.index(key))
+            for item in fields.items():
+                args += item
+        else:
+            self.put(key, *chain.from_iterable(fields.items()))
 
     def drop(self, key: str, *fields: Value) -> None:
         self._add_many("HDEL", key, fields)

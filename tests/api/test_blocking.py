@@ -215,6 +215,7 @@ def test_a_call_from_on_agree_is_refused_and_does_not_hang(guild, caplog):
     wait_until(lambda: DefinitionError.__name__ in caplog.text)
 
 
+@pytest.mark.one_shard
 def test_a_client_closes_once_nothing_refers_to_it(redis_url):
     before = client_threads()
     events = BlockingGuild.connect(SPEC, redis_url).listen("news")
@@ -322,6 +323,7 @@ def test_ctrl_c_ends_a_wait_and_leaves_the_client_usable(guild, redis_url):
 
 
 @pytest.mark.parametrize("before_the_fork", ["", "guild.directory()\n"], ids=["as written", "used early"])
+@pytest.mark.one_shard
 def test_the_documented_flask_route_under_gunicorn(redis_url, tmp_path, before_the_fork):
     route = re.search(r"```python\n(.*?)```", (ROOT / "docs/blocking.md").read_text(), re.DOTALL)[1]
     (tmp_path / "app.py").write_text(route + before_the_fork)

@@ -351,6 +351,7 @@ async def worker(file, url):
         await process.wait()
 
 
+@pytest.mark.one_shard
 async def test_a_crash_repeats_no_finished_call_even_across_a_deploy(model, redis_url, tmp_path):
     file = tmp_path / "assistant.yaml"
     text = ASSISTANT.read_text().replace("../agents", os.fspath(ROOT / "agents")) + "settings: {lease: 2s}\n"

@@ -335,8 +335,8 @@ async def test_forget_removes_log_rows_that_name_the_user_as_a_sender(redis_url,
         await guild.wait_idle()
         await guild.user("alice").forget()
         with redis_server.client() as client:
-            (log,) = client.keys("*:handled")
-            assert "alice" not in str(client.xrange(log))
+            logs = [client.xrange(log) for log in client.keys("*:handled")]
+            assert logs and "alice" not in str(logs)
 
 
 async def test_a_history_of_format_1_starts_the_main_threads_transcript(redis_url, redis_server):

@@ -143,6 +143,7 @@ async def test_delete_self_goes_with_the_commit():
         assert await guild.state("order/1") is None
 
 
+@pytest.mark.one_shard
 async def test_a_delete_self_that_a_cancel_overtakes_is_taken_back(redis_url, redis_server, monkeypatch):
     reached, seen = asyncio.Event(), asyncio.Event()
 
@@ -181,7 +182,7 @@ async def test_state_ttl_counts_from_the_last_message(url):
 
 
 async def skip(guild, days):
-    await guild._connection.writer.submit(lambda batch: batch.advance_clock(days * 86_400_000))
+    await guild._connection.write_everywhere(lambda batch: batch.advance_clock(days * 86_400_000))
     await guild.wait_idle()
 
 
@@ -205,6 +206,7 @@ async def test_state_ttl_spares_what_a_worker_without_it_has_changed(redis_url):
         assert await listed(guild) == ["1"]
 
 
+@pytest.mark.one_shard
 async def test_a_forgotten_user_leaves_no_timer(redis_url, redis_server):
     spec = spec_of(order=(Order, {"state_ttl": "1d", "scope": "user"}), proxy=UserProxyAgent)
     async with Guild.run(spec, redis_url) as guild:

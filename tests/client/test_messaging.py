@@ -174,6 +174,7 @@ async def test_an_idempotency_key_makes_a_repeat_harmless(url):
         assert await guild.state("account") == {"total": 7}
 
 
+@pytest.mark.one_shard
 async def test_a_full_inbox_refuses_only_what_does_not_fit(url):
     spec = spec_of(log=Recorder, account=Account, settings={"max_backlog": 10})
     async with Guild.connect(spec, url) as guild:
@@ -291,6 +292,7 @@ async def test_delayed_sends_arrive_later_and_in_order(url):
         await eventually(amounts)
 
 
+@pytest.mark.one_shard
 async def test_two_guilds_whose_ids_share_a_prefix_never_meet(redis_url, redis_server):
     specs = [
         spec_of(id=name, account=Account, log=(Recorder, {"topics": "*"})) for name in ("shop", "shop.eu")

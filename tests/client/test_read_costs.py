@@ -168,6 +168,7 @@ async def test_forgetting_reads_timers_by_the_page_and_no_payload_of_a_log(dead)
     assert left == ["bob"] * (COUNT // 2)
 
 
+@pytest.mark.one_shard
 async def test_waiting_handlers_are_searched_once_for_each_cancel(url):
     async with Guild.connect(SPEC, url) as guild:
         broker = guild._connection.broker

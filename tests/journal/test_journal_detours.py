@@ -248,7 +248,7 @@ async def test_the_loser_of_a_race_takes_no_message_after_its_timeout_and_a_rest
         async with Guild.run(spec, redis_url):
             await client.wait_idle(timeout=10)
             await client.send("main", Note(text="late"))
-            await connection.writer.submit(lambda batch: batch.advance_clock(3_601_000))
+            await connection.write_everywhere(lambda batch: batch.advance_clock(3_601_000))
             await eventually(only_the_second_wait_is_timed)
         async with Guild.run(spec, redis_url):
             await client.send("main", Resume())

@@ -109,5 +109,5 @@ async def test_a_handover_keeps_the_pause_before_a_retry(redis_url):
     async with Guild.run(spec, redis_url) as guild:
         await guild.ask("main/behind-it", Go(text="quiet"))
         assert attempts == [1]
-        await guild._connection.writer.submit(lambda batch: batch.advance_clock(3_600_000))
+        await guild._connection.write_everywhere(lambda batch: batch.advance_clock(3_600_000))
         await eventually(lambda: attempts == [1, 2])

@@ -21,4 +21,4 @@ class Sharded:
     def pytest_collection_modifyitems(self, items):
         for item in items:
             if item.get_closest_marker("one_shard"):
-                item.add_marker(pytest.mark.skip(reason="It looks at one shard's keys, commands or tenure."))
+                item.add_marker(pytest.mark.skip(reason="It holds only for a guild of one shard."))

@@ -63,7 +63,7 @@ async def test_delayed_sends_count_against_the_backlog_until_they_are_handled_or
                 await guild.send("main", Go(), **options)
         await guild.cancel(receipts[0].conversation_id)
         await guild.send("main", Go(), delay=3600)
-        await guild._connection.writer.submit(lambda batch: batch.advance_clock(3_600_000))
+        await guild._connection.write_everywhere(lambda batch: batch.advance_clock(3_600_000))
         await guild.wait_idle()
         await asyncio.gather(*(guild.send("main", Go(), delay=3600) for _ in range(3)))
 

@@ -61,7 +61,7 @@ def clock(ticks, *hours):
 
 
 async def skip(guild, ms):
-    await guild._connection.writer.submit(lambda batch: batch.advance_clock(ms))
+    await guild._connection.write_everywhere(lambda batch: batch.advance_clock(ms))
 
 
 async def test_it_follows_the_virtual_clock():

@@ -155,6 +155,7 @@ async def test_an_unloaded_agent_is_closed_and_started_again(url):
         assert events == ["start", "close", "start", "woke"]
 
 
+@pytest.mark.one_shard
 async def test_a_cancel_looks_at_no_other_conversation(redis_url, monkeypatch):
     async with Guild.run(guild_of(Waiter().script), redis_url) as guild:
         receipts = await asyncio.gather(*(guild.send(f"main/{number}", Go()) for number in range(300)))
@@ -171,6 +172,7 @@ async def test_a_cancel_looks_at_no_other_conversation(redis_url, monkeypatch):
 
 
 @pytest.mark.parametrize("settings", [{}, NONE_LOADED | {"read_ahead": 2, "max_waiting": 300}])
+@pytest.mark.one_shard
 async def test_a_message_that_came_in_time_wins_however_far_back_in_the_inbox_it_is(
     redis_url, redis_server, settings
 ):

@@ -8,7 +8,7 @@ nothing else going on lends it its task, which costs much less.
 import asyncio
 import contextvars
 import inspect
-import types
+from types import FunctionType, coroutine
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -20,8 +20,6 @@ from guild.handling.outbox import in_step
 from guild.handling.threads import start_in_thread
 from guild.journal import activity, values
 from guild.journal.entries import Entry, Outcome
-
-_NOTHING_AROUND = nullcontext()
 
 
 class StepCall(NamedTuple):
@@ -53,18 +51,10 @@ class RunningStep:
 
     def start(self, confirmed: Awaitable[Any]) -> None:
         """Run it in a task of its own."""
-        self.task = asyncio.create_task(self._run(confirmed), context=self._context)
+        self.task = asyncio.create_task(self.run(confirmed), context=self._context)
         self.task.add_done_callback(self._ended, context=self._context)
         self._checkpoints.steps[self.task] = self.stop
         self._checkpoints.journal.turns.start_work()
-
-    async def run_here(self, confirmed: Awaitable[Any]) -> None:
-        """Run it in the handler's task. A cancel of the handler then stops it at once."""
-        checkpoints = self._checkpoints
-        await _within(self._context, self._run(confirmed))
-        if checkpoints.life.interruption:
-            await asyncio.sleep(0)  # This receives a cancel that was put off until the step had ended.
-        checkpoints.life.check_alive()
 
     def stop(self) -> None:
         if not self.stopped:
@@ -72,7 +62,8 @@ class RunningStep:
             if self.task:
                 self.task.cancel()
 
-    async def _run(self, confirmed: Awaitable[Any]) -> None:
+    async def run(self, confirmed: Awaitable[Any]) -> None:
+        """Await this to run it in the handler's task. A cancel of the handler then stops it at once."""
         checkpoints, life, journal = self._checkpoints, self._checkpoints.life, self._checkpoints.journal
         # Nothing reaches the outside world until Redis has confirmed that this run is still wanted.
         await confirmed
@@ -80,11 +71,10 @@ class RunningStep:
             await self._get_permit(self._call.limit)
         if life.interruption or life.failing:
             return None
-        around, (_, fn, _, _, limit, attempt) = checkpoints.services.around_step, self._call
         life.running_steps += 1
         try:
-            with around(fn, attempt, limit and limit.partition(":")[0]) if around else _NOTHING_AROUND:
-                result = await (self._call_fn() if self._call.timeout is None else self._call_in_time())
+            calling = self._call_plainly() or self._call_in_time()
+            result = await (calling if self.task else _within(self._context, calling))
             written = values.write_result(self._call.fn, result, checkpoints.outbox.settings)
         except BaseException as error:
             return self._failed(error)
@@ -125,22 +115,24 @@ class RunningStep:
         if release:
             release()
 
-    async def _call_in_time(self) -> Any:
-        name, seconds = self._call.name, self._call.timeout
-        try:
-            async with asyncio.timeout(seconds) as timeout:
-                return await self._call_fn()
-        except TimeoutError:
-            if timeout.expired():
-                raise StepTimeout(f"The step {name!r} ran for over {seconds:g} s.") from None
-            raise
+    def _call_plainly(self) -> Coroutine[Any, Any, Any] | None:
+        """The function's own coroutine, if nothing needs to go around it."""
+        call = self._call
+        is_plain = call.timeout is None and not self._checkpoints.services.around_step
+        is_async = type(call.fn) is FunctionType and call.fn.__code__.co_flags & inspect.CO_COROUTINE
+        return call.fn(*call.args) if is_plain and is_async else None
 
-    async def _call_fn(self) -> Any:
-        fn = self._call.fn
-        if inspect.iscoroutinefunction(fn):
-            return await fn(*self._call.args)
-        result = await self._call_in_thread()
-        return await result if inspect.isawaitable(result) else result
+    async def _call_in_time(self) -> Any:
+        (name, fn, args, seconds, limit, attempt), around = self._call, self._checkpoints.services.around_step
+        with around(fn, attempt, limit and limit.partition(":")[0]) if around else nullcontext():
+            try:
+                async with asyncio.timeout(seconds) as timeout:
+                    result = fn(*args) if inspect.iscoroutinefunction(fn) else await self._call_in_thread()
+                    return await result if inspect.isawaitable(result) else result
+            except TimeoutError:
+                if timeout.expired():
+                    raise StepTimeout(f"The step {name!r} ran for over {seconds:g} s.") from None
+                raise
 
     async def _call_in_thread(self) -> Any:
         """A thread cannot be stopped, so it keeps its permit until it ends."""
@@ -197,17 +189,17 @@ def _leave_the_handler(step_name: str) -> None:
     in_step.set(step_name)
 
 
-@types.coroutine
-def _within(context: contextvars.Context, coroutine: Coroutine[Any, Any, None]) -> Generator[Any, Any, None]:
+@coroutine
+def _within(context: contextvars.Context, work: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
     """Await a coroutine in the present task, but in another context."""
-    resume: Callable[[Any], Any] = coroutine.send
+    resume: Callable[[Any], Any] = work.send
     value: Any = None
     while True:
         try:
             awaited = context.run(resume, value)
-        except StopIteration:
-            return
+        except StopIteration as end:
+            return end.value
         try:
-            resume, value = coroutine.send, (yield awaited)
+            resume, value = work.send, (yield awaited)
         except BaseException as error:
-            resume, value = coroutine.throw, error
+            resume, value = work.throw, error

@@ -104,7 +104,10 @@ async def _attempt(checkpoints: Checkpoints, target: str, call: StepCall) -> tup
             confirmed = checkpoints.commit(await checkpoints.snapshot(), entry if new else None)
             running = RunningStep(checkpoints, entry, call)
             if _may_lend_its_task(checkpoints, call):
-                await running.run_here(confirmed)
+                await running.run(confirmed)
+                if checkpoints.life.interruption:
+                    await asyncio.sleep(0)  # This receives a cancel that was put off until the step ended.
+                    checkpoints.life.check_alive()
                 if journal.is_alone:
                     journal.take_turn(entry)
                     return entry, running
