@@ -16,7 +16,7 @@ from guild.client.requests import AnswerStream
 from guild.client.topics import TopicEvent
 from guild.client.users import Thread, User
 from guild.core.agent import Agent, AgentMetadata, BaseAgent, BaseAgentProps, RoutedAgent
-from guild.core.context import Context, current_context
+from guild.core.context import Context
 from guild.core.dialogues import BoundDialogue, Dialogue, DialogueExpired, Edge, Node
 from guild.core.dialogues.patterns import chit_chat, negotiation
 from guild.core.directory import AgentInfo, Directory, Subscription, WorkerInfo
@@ -87,6 +87,7 @@ from guild.core.users import (
 )
 from guild.core.workflows.retry import Retry
 from guild.core.workflows.state_map import StateMap
+from guild.handling.context import current_context
 from guild.spec.builders import AgentBuilder, GuildBuilder
 from guild.spec.gateway import GatewaySpec, WebhookSpec
 from guild.spec.models import AgentSpec, GuildSpec, Route

@@ -57,6 +57,7 @@ class UserProxyAgent(Agent):
     scope = "user"
     props: UserProxyAgentProps
     state: ProxyState
+    _keeps_nothing_by_task = True  # So one task may serve several users. A subclass does not inherit this.
 
     # This comes first and takes any type, so that no answer can pass for another message or fail to be read.
     @event(match=_is_outcome)

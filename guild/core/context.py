@@ -5,7 +5,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
-from contextvars import ContextVar
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, TypeVarTuple, overload
 from uuid import UUID
@@ -497,14 +496,3 @@ class Context(ABC):
     @abstractmethod
     async def resume_dialogue(self, id: str) -> Session:
         """Find one of this instance's sessions again. Raises `DialogueClosed` once it has expired."""
-
-
-running_handler: ContextVar[Context | None] = ContextVar("running_handler", default=None)
-
-
-def current_context() -> Context | None:
-    """The `ctx` of the handler whose code is running, for libraries that cannot be handed it.
-
-    It is None outside a handler, and inside a step, where nothing can be recorded.
-    """
-    return running_handler.get()

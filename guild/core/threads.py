@@ -34,7 +34,7 @@ def thread_key(user: str, thread: str | None) -> str:
 
 def split_key(key: str) -> tuple[str, str | None]:
     """The user and the thread of a thread's key. Any other key comes back whole, with None."""
-    if key.count("#") > 1:
+    if "#" in key and key.count("#") > 1:
         user, thread, _ = key.rsplit("#", 2)
         if thread and _join(user, thread := unquote(thread)) == key:
             return user, thread

@@ -27,6 +27,7 @@ from guild.handling.control import Control
 from guild.handling.interfaces import InstanceAccess
 from guild.handling.mailbox import Delivery
 from guild.handling.outbox import Outbox
+from guild.journal import activity
 from guild.outbound.clock import moment
 
 if TYPE_CHECKING:
@@ -315,3 +316,12 @@ class HandlerContext(Context):
 
     async def resume_dialogue(self, id: str) -> Session:
         return await dialogues.resume(self._checkpoints(), id)
+
+
+def current_context() -> Context | None:
+    """The `ctx` of the handler whose code is running, for libraries that cannot be handed it.
+
+    It is None outside a handler, and inside a step, where nothing can be recorded.
+    """
+    running = activity.current.get()
+    return running.context if running else None

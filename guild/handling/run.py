@@ -12,7 +12,6 @@ from typing import Any
 
 from guild.core.agent import BaseAgent
 from guild.core.blueprint import Handler
-from guild.core.context import running_handler
 from guild.core.envelope import INTERRUPT
 from guild.core.errors import HandlerTimeout, describe
 from guild.core.messages import DATA
@@ -59,7 +58,8 @@ class Run:
         delivery, head, life, outbox = self.delivery, self.head, self.life, self.outbox
         if delivery.progress is None and (refusal := self._turn_away()):
             return refusal
-        actor = self.instance.actor
+        actor, activity = self.instance.actor, life.activity
+        assert activity
         arguments: tuple[Any, ...]
         ctx = HandlerContext(delivery, self.instance, outbox, self._open_checkpoints)
         try:
@@ -83,7 +83,7 @@ class Run:
                 await ctx._enter_dialogue()
             if origin is not None and self.checkpoints:
                 self.checkpoints.compare_state()
-            running_handler.set(ctx)
+            activity.context = ctx
             call = handler.function(agent, *arguments, ctx)
             if origin is not None:
                 call = self._replay(call)
@@ -106,9 +106,7 @@ class Run:
         except BaseException as error:
             return await self._after_error(error, ctx)
         finally:
-            life.over, actor.maps = True, None
-            if running_handler.get() is ctx:
-                running_handler.set(None)
+            life.over, actor.maps, activity.context = True, None, None
             if self.checkpoints:
                 self.checkpoints.close()
         actor.clean = True

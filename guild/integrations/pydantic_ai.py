@@ -6,10 +6,11 @@ from copy import copy
 from typing import Any, ClassVar
 
 from guild.builtin.model_turns import Answer
-from guild.core.context import QUESTION_TIMEOUT, Context, current_context
+from guild.core.context import QUESTION_TIMEOUT, Context
 from guild.core.durations import Duration
 from guild.core.users import ToolUse
 from guild.core.workflows.limits import LimitName
+from guild.handling.context import current_context
 from guild.integrations.common import Approval, Options, require, step
 
 require("pydantic_ai", "pydantic-ai")

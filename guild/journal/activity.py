@@ -14,6 +14,8 @@ from types import FrameType, FunctionType
 from typing import Any
 from zlib import crc32
 
+from guild.core.context import Context
+
 _Task = asyncio.Task[Any]
 
 current: ContextVar["Activity | None"] = ContextVar("guild_activity", default=None)
@@ -92,6 +94,7 @@ class Activity:
         "_timers",
         "_watcher",
         "branches",
+        "context",
         "ended",
         "loop",
         "on_interrupt",
@@ -107,6 +110,8 @@ class Activity:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         """It is watched from the start."""
         self.loop = loop
+        self.context: Context | None = None
+        """That of the handler that is running in it."""
         self.stirred = False
         """Set whenever one of its callbacks is scheduled."""
         self.on_stir: Callable[[], None] | None = None

@@ -139,6 +139,8 @@ class Tenure:
             watch=watch,
             on_parked=self._observer.parked if self._observer else None,
             context=self._context,
+            serves_everybody=(hosting.spec.scope or hosting.blueprint.scope) == "shared",
+            keeps_nothing="_keeps_nothing_by_task" in vars(hosting.blueprint.cls),
         )
         self._timers.arm(hosting, self._roster.start_id)
         return HostedAgent(shared, partition_count, self._broker.keys, self._follower, self.tasks)

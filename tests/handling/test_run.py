@@ -63,9 +63,9 @@ class Instance:
     def apply(self, effects):
         """The recipients of the messages among these effects."""
         batch = Batch(Keys("test"), self.directory, self.settings, strict=False)
-        batch.put = lambda key, *flat: self.journal.update(
+        batch.put_fields = lambda key, fields: self.journal.update(
             (field, value.encode() if isinstance(value, str) else value)
-            for field, value in zip(flat[::2], flat[1::2], strict=True)
+            for field, value in fields.items()
             if ":journal:" in key
         )
         for effect in effects:

@@ -4,8 +4,11 @@ import asyncio
 import contextvars
 from contextlib import suppress
 
+import pytest
+
 from guild import Guild
-from tests.support.scripted import Go, Note, Resume, guild_of, notes
+from tests.support.guilds import spec_of
+from tests.support.scripted import Go, Note, Resume, guild_of, notes, scripted
 from tests.support.waiting import eventually
 
 
@@ -20,6 +23,40 @@ async def test_a_context_variable_does_not_reach_the_next_message(url):
         await asyncio.gather(*(guild.send("main", Go(text=str(number))) for number in range(50)))
         await guild.wait_idle()
         assert await notes(guild, "main") == ["nobody"] * 50
+
+
+@pytest.mark.parametrize(("scope", "shares"), [("shared", True), ("user", False)])
+async def test_instances_share_a_task_only_if_they_are_nobodys_own(url, scope, shares):
+    tasks = []
+
+    async def script(state, message, ctx):
+        tasks.append(asyncio.current_task())
+
+    spec = spec_of(main=(scripted(script), {"scope": scope, "concurrency": 1, "partitions": 1}))
+    async with Guild.connect(spec, url) as client:
+        await asyncio.gather(*(client.send(f"main/{number}", Go()) for number in range(20)))
+        async with Guild.run(spec, url) as guild:
+            await guild.wait_idle()
+    assert (len(tasks), len(set(tasks)) < 20) == (20, shares)
+
+
+async def test_a_step_that_borrows_its_handlers_task_leaves_nothing_in_it(url):
+    tenant = contextvars.ContextVar("tenant", default="nobody")
+
+    async def meddle():
+        tenant.set("the step")
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0):
+                await asyncio.sleep(60)
+        return id(asyncio.current_task())
+
+    async def script(state, message, ctx):
+        borrowed = await ctx.step("meddle", meddle) == id(asyncio.current_task())
+        await ctx.step("again", meddle)
+        return [borrowed, tenant.get(), asyncio.current_task().cancelling()]
+
+    async with Guild.run(guild_of(script), url) as guild:
+        assert await guild.ask("main", Go()) == [True, "nobody", 0]
 
 
 async def test_a_handler_that_cancels_itself_fails_like_any_other(url):

@@ -8,12 +8,11 @@ nothing else going on lends it its task, which costs much less.
 import asyncio
 import contextvars
 import inspect
-from types import FunctionType, coroutine
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextlib import nullcontext
+from types import FunctionType, coroutine
 from typing import Any, NamedTuple
 
-from guild.core.context import running_handler
 from guild.core.errors import StepTimeout
 from guild.handling.checkpoints import Checkpoints
 from guild.handling.outbox import in_step
@@ -185,7 +184,6 @@ class RunningStep:
 
 def _leave_the_handler(step_name: str) -> None:
     activity.current.set(None)
-    running_handler.set(None)
     in_step.set(step_name)
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from guild.core.context import Context, running_handler
+from guild.core.context import Context
 from guild.core.outcomes import CANCELLED, Failure
 from guild.handling import failures
 from guild.handling.actor import Actor
@@ -33,6 +33,7 @@ from guild.worker.partitions.scheduler import LoadedWaiters, Scheduler
 from guild.worker.partitions.search import MailboxSearch
 
 _BURST_MESSAGES, _BURST_SECONDS = 32, 0.002
+_MOST_HEIRS = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,10 @@ class Collaborators:
     on_parked: Callable[[Run, BaseException], None] | None
     context: contextvars.Context
     """The context variables that each handler starts with."""
+    serves_everybody: bool
+    """Whether the agent's scope is `shared`."""
+    keeps_nothing: bool
+    """Whether its handlers are known to keep nothing by task."""
 
 
 class Instance:
@@ -140,65 +145,90 @@ class Instance:
     # Running
 
     async def _work(self, handlers: activity.Activity) -> None:
-        """Handle a few messages in a row, since a task for each would cost more than most handlers do.
+        """Handle a few messages of a few instances, since a task for each would cost more than most handlers.
 
         The task ends as soon as a handler has left anything in it that the next one could notice.
         """
-        scheduler, mailbox, task = self._scheduler, self.mailbox, handlers.root
         activity.current.set(handlers)
-        running_handler.set(None)  # As each run leaves it, which then does not count as a change.
+        instance, clean_context, heirs = self, contextvars.copy_context(), 0
         try:
-            clean_context, started = contextvars.copy_context(), monotonic()
-            until, user = started + _BURST_SECONDS, None
-            for count in range(_BURST_MESSAGES):
-                if not mailbox or self.inbox.paused:
+            while await instance._handle_some(handlers, clean_context) and heirs < _MOST_HEIRS:
+                if (heir := instance._pass_task_on()) is None:
                     break
-                if isinstance(first := mailbox[0], bytes):
-                    await self.inbox.refill(mailbox, has_room=min(self._shared.read_ahead.room()) > 0)
-                    started = monotonic()
-                    continue
-                last_user, user = user, first.head.get("user")
-                if count and user != last_user:
-                    break  # Libraries keep sessions by task, and one user's must not serve another.
-                scheduler.last_to_run = self
-                if first.progress or self.inbox.suspects:
-                    if first.progress and self._stays_blocked(first):
-                        break
-                    self._crash_mark = self._shared.poison.mark_for(first, self.inbox)
-                if self._batcher and not self._crash_mark:
-                    first = (
-                        self._batcher.gather(mailbox, self.actor.blueprint, self._services, self._context_of)
-                        or first
-                    )
-                run = self.run = Run(first, self, self._services, handlers)
-                result = await run.execute(
-                    self._shared.watch, self._crash_mark.set if self._crash_mark else None
-                )
-                self.run = None
-                if type(first) is Bundle:
-                    self._end_batch(first, result, started)
-                elif isinstance(result, Finished) and not self._crash_mark:
-                    self.changes.finish(first, result, started)
-                else:
-                    self._act_on(result, run, started)
-                if not mailbox or run.life.failing or handlers.used or task.cancelling():
-                    break
-                if not _is_unchanged(clean_context):
-                    break
-                if (started := monotonic()) > until:
-                    if scheduler.ready or scheduler.last_to_run is self:
-                        break
-                    until = started + _BURST_SECONDS  # It has let others run, and nobody wants its slot.
+                instance, heirs = heir, heirs + 1
         except asyncio.CancelledError as error:
-            self._services.is_worker_failure(error)
+            instance._services.is_worker_failure(error)
         except BaseException as error:
-            self._services.fail(error)
+            instance._services.fail(error)
             if not isinstance(error, Exception):
                 raise
         finally:
             handlers.unwatch()
             activity.current.set(None)  # The task and its activity are then freed without a collection.
-            self._end_task()
+            instance._end_task()
+
+    async def _handle_some(self, handlers: activity.Activity, clean_context: contextvars.Context) -> bool:
+        """Returns whether the task is fit to serve another instance."""
+        scheduler, mailbox, started = self._scheduler, self.mailbox, monotonic()
+        until, user = started + _BURST_SECONDS, None
+        for count in range(_BURST_MESSAGES):
+            if not mailbox or self.inbox.paused:
+                break
+            if isinstance(first := mailbox[0], bytes):
+                await self.inbox.refill(mailbox, has_room=min(self._shared.read_ahead.room()) > 0)
+                started = monotonic()
+                continue
+            last_user, user = user, first.head.get("user")
+            if count and user != last_user:
+                return False  # Libraries keep sessions by task, and one user's must not serve another.
+            scheduler.last_to_run = self
+            if first.progress or self.inbox.suspects:
+                if first.progress and self._stays_blocked(first):
+                    return False
+                self._crash_mark = self._shared.poison.mark_for(first, self.inbox)
+            if self._batcher and not self._crash_mark:
+                first = (
+                    self._batcher.gather(mailbox, self.actor.blueprint, self._services, self._context_of)
+                    or first
+                )
+            run = self.run = Run(first, self, self._services, handlers)
+            result = await run.execute(self._shared.watch, self._crash_mark.set if self._crash_mark else None)
+            self.run = None
+            if type(first) is Bundle:
+                self._end_batch(first, result, started)
+            elif isinstance(result, Finished) and not self._crash_mark:
+                self.changes.finish(first, result, started)
+            else:
+                self._act_on(result, run, started)
+            if (
+                run.life.failing
+                or handlers.used
+                or handlers.root.cancelling()
+                or not _is_unchanged(clean_context)
+            ):
+                return False
+            if mailbox and (started := monotonic()) > until:
+                if scheduler.ready or scheduler.last_to_run is self:
+                    return False
+                until = started + _BURST_SECONDS  # It has let others run, and nobody wants its slot.
+        return self._may_share_a_task(user)
+
+    def _may_share_a_task(self, user: str | None) -> bool:
+        """Nobody's own instance may, except the built-in proxy, which uses no library."""
+        shared = self._shared
+        return shared.keeps_nothing or (user is None and shared.serves_everybody)
+
+    def _pass_task_on(self) -> "Instance | None":
+        """Give its task and its slot to the instance that is next in line, if that one may have them."""
+        heir = self._scheduler.next_in_line()
+        if heir is None or heir.task or heir.inbox.paused or not heir.mailbox:
+            return None
+        if isinstance(first := heir.mailbox[0], bytes) or not heir._may_share_a_task(first.head.get("user")):
+            return None
+        self._scheduler.let_in(heir)
+        heir.task = self.task
+        self._end_task()
+        return heir
 
     def _stays_blocked(self, first: Delivery) -> bool:
         """Whether a message that has run before must not run yet. If so, the instance is blocked."""

@@ -60,6 +60,14 @@ class Scheduler(Generic[T]):
             for callback in list(self.on_none_ready):
                 callback()
 
+    def next_in_line(self) -> T | None:
+        """The one that would get the slot of an instance that is done."""
+        return next(iter(self.ready), None) if len(self.working) <= self._concurrency else None
+
+    def let_in(self, instance: T) -> None:
+        del self.ready[instance]
+        self.working.add(instance)
+
     def forget(self, instance: T) -> None:
         """For one whose tenure is over. If its handler is stuck, that must not cost a slot."""
         self.working.discard(instance)
