@@ -198,6 +198,7 @@ async def test_a_handler_cannot_touch_more_than_a_commit_may_carry(url, how, mon
         for key in range(12):
             await (items.set(key, note) if how == "set" else items.get(key))
             await ctx.flush()  # A replay writes them all again, in one commit.
+        return None
 
     async with Guild.run(shop(script), url) as guild:
         for key in range(12):
