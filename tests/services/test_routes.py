@@ -1,6 +1,5 @@
 import asyncio
 import json
-import sys
 
 import jwt
 import pytest
@@ -185,24 +184,8 @@ async def test_the_description_types_each_message_and_answer(site):
 
 
 async def test_schemathesis_finds_no_5xx_with_a_services_token(site, tmp_path):
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "schemathesis.cli", "run", f"{site.url}/openapi.json"),
-        *("--header", f"Authorization: {service('agent:*', 'topic:*')['Authorization']}"),
-        *("--checks", "not_a_server_error,status_code_conformance,response_schema_conformance"),
-        *("--phases", "coverage,fuzzing", "--max-examples", "20", "--seed", "1"),
-        *("--suppress-health-check", "all", "--request-timeout", "30"),
-        # The other asks wait, or fail on purpose.
-        *("--include-path-regex", r"/(Place|Settled|Status|\{type\}|hooks/\{name\})$"),
-        cwd=tmp_path,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.STDOUT,
-    )
-    try:
-        report = (await process.communicate())[0].decode()
-    finally:
-        if process.returncode is None:
-            process.kill()
-    assert process.returncode == 0, report
+    paths = r"/(Place|Settled|Status|\{type\}|hooks/\{name\})$"  # The other asks wait, or fail on purpose.
+    report = await site.fuzz(service("agent:*", "topic:*"), tmp_path, "--include-path-regex", paths)
     assert "Tested: 9" in report, report
 
 

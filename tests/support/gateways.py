@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 from contextlib import asynccontextmanager
 
 import httpx
@@ -65,6 +66,26 @@ class Site:
     async def ask(self, user, content, **fields):
         response = await self.call(user, "POST", "/v1/chat?wait=true", {"content": content, **fields})
         return response.raise_for_status().json()["text"]
+
+    async def fuzz(self, headers, folder, *options):
+        """Run schemathesis on the gateway's description, and return its report if it finds nothing."""
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "schemathesis.cli", "run", f"{self.url}/openapi.json"),
+            *("--header", f"Authorization: {headers['Authorization']}"),
+            *("--checks", "not_a_server_error,status_code_conformance,response_schema_conformance"),
+            *("--phases", "coverage,fuzzing", "--max-examples", "20", "--seed", "1"),
+            *("--suppress-health-check", "all", "--request-timeout", "30", *options),
+            cwd=folder,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+        )
+        try:
+            report = (await process.communicate())[0].decode()
+        finally:
+            if process.returncode is None:
+                process.kill()
+        assert process.returncode == 0, report
+        return report
 
     def connect(self, path="/v1/ws", **options):
         return connect(self.url.replace("http", "ws") + path, proxy=None, open_timeout=PATIENCE, **options)
