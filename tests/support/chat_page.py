@@ -7,8 +7,12 @@ from tests.support.waiting import eventually
 PATIENCE = 30
 
 
-async def sign_in(browser, url, credential, **options):
-    page = await browser.open(url, **options)
+async def sign_in(browser, url, credential, *, clock=False, **options):
+    """With `clock`, the test can stop and advance the page's time."""
+    page = await browser.open("about:blank" if clock else url, **options)
+    if clock:
+        await page.clock.install()
+        await page.goto(url)
     await expect(page.locator("#credential")).to_be_focused()
     await say(page, credential)
     await connected(page)

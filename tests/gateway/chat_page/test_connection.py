@@ -28,13 +28,7 @@ async def let_time_pass(page, until):
 
 async def test_a_stalled_connection_is_noticed_and_what_was_typed_arrives_once(browser, site, guild):
     with relay_to(site) as relay:
-        page = await browser.open("about:blank")
-        await page.clock.install()
-        await page.goto(relay.url)
-        await page.get_by_label("Token").fill(token_for("alice"))
-        await page.keyboard.press("Enter")
-        await connected(page)
-
+        page = await sign_in(browser, relay.url, token_for("alice"), clock=True)
         relay.go_silent()
         await say(page, "note once")
         await say(page, "note never")

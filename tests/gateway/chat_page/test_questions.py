@@ -13,8 +13,7 @@ async def test_one_gesture_answers_one_question(browser):
         for customer in ("ann", "ben", "cy"):
             await guild.user(customer).ask("refund order 1002")
             await guild.wait_idle()
-        page = await sign_in(browser, site.url, token_for("manager"))
-        await page.clock.install()
+        page = await sign_in(browser, site.url, token_for("manager"), clock=True)
         yes, answered = page.get_by_role("button", name="Yes"), page.get_by_label("Answered")
 
         async def press_on_the_first_yes(count):
@@ -24,12 +23,13 @@ async def test_one_gesture_answers_one_question(browser):
             await page.mouse.up(click_count=count)
 
         await expect(yes.first).to_be_enabled()
-        await page.clock.pause_at(await page.evaluate("Date.now() / 1000 + 1"))
+        await page.clock.pause_at(await page.evaluate("Date.now() / 1000 + 60"))
         await press_on_the_first_yes(1)
         await expect(answered).to_have_count(1)
         await press_on_the_first_yes(1)  # A second tap, just as the next button has moved under it.
         await page.clock.run_for(1000)
         await press_on_the_first_yes(2)  # The second half of a very slow double click.
+        await page.clock.resume()
 
         await page.get_by_role("button", name="No", exact=True).first.click()
         await expect(answered).to_contain_text(["to ann", "to ben"])
