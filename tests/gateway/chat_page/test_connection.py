@@ -1,9 +1,11 @@
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 from urllib.parse import urlsplit
 
 import jwt
 from playwright.async_api import expect
 
+from guild.gateway.problems import unavailable
 from tests.support.chat_page import PATIENCE, connected, say, sign_in
 from tests.support.gateways import SECRET, serving, token_for
 from tests.support.prefix_proxy import prefix_proxy
@@ -47,13 +49,13 @@ async def test_a_stalled_connection_is_noticed_and_what_was_typed_arrives_once(b
         assert [entry.text for entry in await guild.user("alice").transcript()] == said
 
 
-async def test_a_message_that_is_not_sent_yet_outlives_a_reload(browser, site):
+async def test_a_message_that_is_not_sent_yet_outlives_a_reload(browser, site, monkeypatch):
     page = await sign_in(browser, site.url, token_for("alice"))
-    await page.route("**/v1/chat", lambda route: route.abort())
-    await say(page, "note later")
-    await page.reload()
-    await expect(page.get_by_role("log")).to_contain_text("note laterNot sent yet.")
-    await page.unroute("**/v1/chat")
+    with monkeypatch.context() as patch:
+        patch.setattr("guild.gateway.caller.Caller.send", AsyncMock(side_effect=unavailable()))
+        await say(page, "note later")
+        await page.reload()
+        await expect(page.get_by_role("log")).to_contain_text("note laterNot sent yet.")
     await expect(page.get_by_role("article")).to_have_text(["note later", "Noted: later"])
 
 
