@@ -123,7 +123,10 @@ class Outbox:
         slot = counter.next_slot
         counter.next_slot += 1
         if slot >= (most := self.settings.max_sends):
-            raise LimitExceeded("max_sends", f"The handler made over {most} sends and waits. Split the work.")
+            raise LimitExceeded(
+                "max_sends",
+                f"The handler made over {most} sends, waits, steps and StateMap reads. Split the work.",
+            )
         return slot
 
     def id_of(self, slot: int) -> str:

@@ -13,7 +13,7 @@ from tests.faults.orders.run import run
 
 pytestmark = pytest.mark.timeout(400)
 
-SMALL = {"seed": 1, "customers": 40, "rate": 20, "period": 0.2, "concurrency": 4, "settle_within": 2}
+SMALL = {"seed": 1, "customers": 40, "rate": 10, "period": 0.2, "concurrency": 4, "settle_within": 2}
 
 
 async def test_each_order_is_shipped_or_undone_in_the_guild_and_in_its_restored_copy():

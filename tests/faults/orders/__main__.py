@@ -18,14 +18,13 @@ def main():
     parser.add_argument("--orders", type=int, default=10_000)
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--shards", type=int, default=1)
+    parser.add_argument("--rate", type=int, default=Plan.rate, help="the most bank calls in half a second")
     given = parser.parse_args()
     if given.orders < 100:
         parser.error("give at least 100 orders, so that some are under way in the backup")
 
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR))
-    report = asyncio.run(
-        run(Plan(given.seed, given.orders, given.kills, given.shards, customers=min(400, given.orders // 4)))
-    )
+    report = asyncio.run(run(Plan(**vars(given), customers=min(400, given.orders // 4))))
     print(report)
     return bool(report.problems)
 
