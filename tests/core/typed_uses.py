@@ -54,7 +54,7 @@ class Shop(Agent):
         assert_type(await ctx.step("charge", charge, 5, retry=Retry(3, delay="1s"), timeout="20s"), bool)
         assert_type(await ctx.step("count", len, "text", limit=("bank", 7)), int)
         await ctx.step("charge", charge, "five")  # type: ignore[arg-type]
-        await ctx.step("charge", charge)  # type: ignore[arg-type]
+        await ctx.step("charge", charge)  # type: ignore[arg-type, call-arg]
         assert_type(await ctx.wait_for((Order, Notice)), Order | Notice)
         assert_type(await self.items.get("a"), Order | None)
         await self.items.set("a", 5)  # type: ignore[arg-type]
