@@ -37,7 +37,7 @@ lint: .venv/.installed-dev lint-js
 BIOME := .tools/biome-2.6.12/node_modules/.bin/biome
 .PHONY: lint-js
 lint-js: node $(BIOME)
-	$(BIOME) lint --error-on-warnings
+	cd guild/gateway && $(abspath $(BIOME)) lint --error-on-warnings
 
 .tools/biome-%/node_modules/.bin/biome: | node
 	npm install --silent --no-save --ignore-scripts --prefix .tools/biome-$* @biomejs/biome@$*

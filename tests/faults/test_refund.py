@@ -93,7 +93,7 @@ class Tripwire:
 
         monkeypatch.setattr(Writer, "commit", commit_or_trip)
         # Otherwise timing would decide which writes share a commit, and some would never get their turn.
-        monkeypatch.setattr("guild.worker.partitions.committer._MOST_CHANGES", 1)
+        monkeypatch.setattr("guild.worker.partitions.commits._MOST_CHANGES", 1)
 
 
 @pytest.mark.parametrize("moment", ["before", "after"])
