@@ -19,6 +19,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
+from glob import glob
 from pathlib import Path
 from threading import RLock
 from types import ModuleType
@@ -99,10 +100,10 @@ def import_class(class_name: str, folders: Sequence[Path], kind: str = "class") 
 def _local_names(folders: Sequence[Path]) -> dict[str, Path]:
     """The top-level names that the folders can supply, each with the first folder that does."""
     return {
-        file.relative_to(folder).parts[0].removesuffix(".py"): folder
+        Path(file).parts[0].removesuffix(".py"): folder
         for folder in reversed(folders)
         for pattern in ("*/*.py", "*.py")
-        for file in folder.glob(pattern)
+        for file in glob(pattern, root_dir=folder)  # Unlike `Path.glob`, it passes over a folder that goes.
     }
 
 
