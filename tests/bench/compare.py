@@ -42,7 +42,7 @@ IN_MEMORY = {
     "64 asks: AutoGen": lambda rig: rig.peer_ask("autogen", 64),
 }
 
-# These take long, or hardly vary.
+# What takes long, hardly varies or has no target runs once, and not in every round.
 ONCE = {
     "100 ms handlers: Guild": lambda rig: rig.guild_relay(
         30_000, agent=CONTENDER + "Sleeper", concurrency=1000
@@ -56,15 +56,18 @@ SHORT, LONG = "scale: 100,000", "scale: 1,000,000"
 
 # Every write is synced to disk before it is acknowledged.
 DURABLE = {
-    "fsync relay: Guild": lambda rig: rig.guild_relay(50_000),
-    "fsync ask: Guild": lambda rig: rig.guild_ask(1),
     "workflows: Guild": lambda rig: rig.guild_workflows(),
     "workflows: DBOS": lambda rig: rig.dbos_workflows(),
+}
+DURABLE_ONCE = {
     "workflows: Temporal": lambda rig: rig.temporal_workflows("activities"),
     "workflows: Temporal, local": lambda rig: rig.temporal_workflows("local"),
+    "fsync relay: Guild": lambda rig: rig.guild_relay(50_000),
+    "fsync ask: Guild": lambda rig: rig.guild_ask(1),
 }
 
-WORKLOADS = IN_MEMORY | ONCE | DURABLE
+GROUPS = IN_MEMORY, ONCE, DURABLE, DURABLE_ONCE
+WORKLOADS = {name: run for group in GROUPS for name, run in group.items()}
 
 # What is compared, the figure and what it is divided by, and the bound on the result, if it has one.
 TARGETS = [
@@ -111,8 +114,8 @@ def measure(server, options):
     Returns the samples, and the names of the workloads that failed. One that fails does not end the run.
     """
     samples, failed = defaultdict(lambda: defaultdict(list)), set()
-    in_memory, once, durable = (
-        [name for name in group if re.search(options.only, name)] for group in (IN_MEMORY, ONCE, DURABLE)
+    in_memory, once, durable, durable_once = (
+        [name for name in group if re.search(options.only, name)] for group in GROUPS
     )
     if LONG in once and SHORT in once:
         once.append(SHORT)  # on both sides of the run that is ten times as long
@@ -134,7 +137,7 @@ def measure(server, options):
         run(in_memory * options.rounds + once)
         server.call("FLUSHALL")
         server.call("CONFIG", "SET", "appendonly", "yes", "appendfsync", "always")
-        run(durable * options.rounds)
+        run(durable * options.rounds + durable_once)
     return {name: figures for name, figures in samples.items() if name not in failed}, failed
 
 

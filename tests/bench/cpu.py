@@ -19,7 +19,7 @@ from tests.support.servers import RedisServer
 WORKLOADS = {
     "cpu: relay": (lambda rig, code: rig.guild_relay(30_000, code=code), 0.85),
     "cpu: three steps": (
-        lambda rig, code: rig.guild_relay(5000, agent=CONTENDER + "Stepper", code=code),
+        lambda rig, code: rig.guild_relay(4000, agent=CONTENDER + "Stepper", code=code),
         0.6,
     ),
     "cpu: turns": (lambda rig, code: rig.guild_turn_cost(2000, code), 0.8),

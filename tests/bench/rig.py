@@ -34,10 +34,15 @@ class Rig:
         count = int(count * self.scale)
         self.declare(agent, **fields)
         self.fill(count, keys)
-        with GuildProcess.worker(self.file, url=self.server.url, cwd=code, ready=False) as worker:
-            figures = self._drain(
-                lambda: int(self.redis.hget(PREFIX + "counts", "main:ok") or 0), count, worker
-            )
+
+        def done():
+            return int(self.redis.hget(PREFIX + "counts", "main:ok") or 0)
+
+        with GuildProcess.worker(self.file, url=self.server.url, cwd=code) as worker:
+            # Its CPU time counts from here. By its first result, it has begun on many more messages.
+            before, left = cpu_seconds(worker.pid), count - done()
+            figures = self._drain(done, count, worker)
+            figures["worker_us"] = (cpu_seconds(worker.pid) - before) / left * 1e6
             figures["mb"] = memory_mb(worker.pid, "VmHWM")
         states = [
             json.loads(state)

@@ -143,7 +143,7 @@ def main():
     parser.add_argument("--messages", type=int, default=30_000)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
-        "--commands", action="store_true", help="show the commands that take most of Redis's time"
+        "--commands", action="store_true", help="show Redis's slowest commands, by the wall clock"
     )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

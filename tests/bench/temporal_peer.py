@@ -12,10 +12,13 @@ import uvloop
 from temporalio import activity, workflow
 from temporalio.client import Client
 from temporalio.contrib.pydantic import pydantic_data_converter
-from temporalio.worker import PollerBehaviorAutoscaling, Worker
+from temporalio.worker import Worker
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 from tests.bench.workload import STEPS, Order, Receipt, double, time_workflows
+
+PATIENCE = timedelta(seconds=60)
+"""Long enough that a slow machine repeats no task."""
 
 
 @activity.defn
@@ -30,7 +33,7 @@ class Fulfil:
         execute = workflow.execute_local_activity if local else workflow.execute_activity
         total = message.number
         for _ in STEPS:
-            total = await execute(step, total, start_to_close_timeout=timedelta(seconds=60))
+            total = await execute(step, total, start_to_close_timeout=PATIENCE)
         return Receipt(number=message.number, total=total)
 
 
@@ -44,6 +47,7 @@ async def main(address, kind, seconds):
             id=str(message.number),
             task_queue="bench",
             request_eager_start=True,
+            task_timeout=PATIENCE,
         )
 
     async with Worker(
@@ -55,8 +59,6 @@ async def main(address, kind, seconds):
         workflow_runner=SandboxedWorkflowRunner(
             restrictions=SandboxRestrictions.default.with_passthrough_modules("tests")
         ),
-        workflow_task_poller_behavior=PollerBehaviorAutoscaling(),
-        activity_task_poller_behavior=PollerBehaviorAutoscaling(),
     ):
         await time_workflows(run, seconds)
 
