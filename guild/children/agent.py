@@ -7,7 +7,7 @@ from typing import Any, ClassVar, cast
 
 from pydantic import ConfigDict
 
-from guild.children.messages import Payload, payload_class
+from guild.children.messages import Payload, payload_class, screened
 from guild.children.process import Process
 from guild.children.program import Program
 from guild.children.protocol import Declaration, HandlerDeclaration
@@ -43,7 +43,8 @@ class ChildAgent(Agent):
 
 class StatefulChildAgent(ChildAgent):
     async def save_state(self) -> Mapping[str, Any]:
-        return self._state.value or {}
+        state: Mapping[str, Any] = screened(self._state.value, self._supervisor.settings)
+        return state
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
         """A field that the stored state lacks gets the value that a new instance has."""
@@ -99,6 +100,8 @@ def _method(handler: HandlerDeclaration, takes: type[Payload]) -> Callable[..., 
         return await self._run(ctx).execute(name, None)
 
     on_message.__annotations__, on_message.__doc__ = {"message": takes}, handler.get("description")
+    if "answer" in handler:
+        on_message.__annotations__["return"] = payload_class("Answer", handler["answer"])
     if kind == "query":
         return query(on_message)
     if kind == "schedule":

@@ -7,7 +7,7 @@ from typing import Any
 
 from guild.children import protocol
 from guild.children.errors import TransientStepError, for_child
-from guild.children.messages import payload_class
+from guild.children.messages import payload_class, screened
 from guild.children.protocol import Answer, Immediate, JsonSchema, Wait
 from guild.core.codec import codec_for
 from guild.core.context import ASK_TIMEOUT, QUESTION_TIMEOUT, Context
@@ -30,7 +30,7 @@ async def make_at_once(ctx: Context, call: Immediate) -> Any:
     if call["op"] == "send":
         return await ctx.send(
             call["to"],
-            RawMessage(call["type"], call["payload"]),
+            RawMessage(call["type"], screened(call["payload"], ctx.settings)),
             delay=call.get("delay"),
             at=_moment(call["at"]) if "at" in call else None,
             reply_to=call.get("reply_to"),
@@ -38,7 +38,7 @@ async def make_at_once(ctx: Context, call: Immediate) -> Any:
             detach=call.get("detach", False),
         )
     if call["op"] == "publish":
-        return await ctx.publish(call["topic"], RawMessage(call["type"], call["payload"]))
+        return await ctx.publish(call["topic"], RawMessage(call["type"], screened(call["payload"], ctx.settings)))
     if call["op"] == "emit":
         return await ctx.emit(RawMessage(call["type"], call["payload"]))
     if call["op"] == "forward":
@@ -78,6 +78,7 @@ async def wait(
             expect=RawMessage,
             timeout=call.get("timeout", ASK_TIMEOUT),
             on_agree=on_agree if call.get("on_agree") else None,
+            pause_timeouts=call.get("pause_timeouts", False),
         )
         return answer.payload
     if call["op"] == "step":
@@ -133,11 +134,15 @@ async def _wait_for(
 
 
 async def _ask_people(ctx: Context, call: protocol.AskUser | protocol.AskAnyone) -> Any:
-    text, timeout = call["text"], call.get("timeout", QUESTION_TIMEOUT)
-    expect = payload_class("Answer", call.get("schema", {"type": "string"}))
+    options: dict[str, Any] = {
+        "expect": payload_class("Answer", call.get("schema", {"type": "string"})),
+        "timeout": call.get("timeout", QUESTION_TIMEOUT),
+        "pause_timeouts": call.get("pause_timeouts", False),
+    }
     if call["op"] == "ask_user":
-        return (await ctx.ask_user(text, user_id=call.get("user_id"), expect=expect, timeout=timeout)).root
-    first = await ctx.ask_anyone(text, call["user_ids"], expect=expect, timeout=timeout)
+        answer: Any = await ctx.ask_user(call["text"], user_id=call.get("user_id"), **options)
+        return answer.root
+    first: Any = await ctx.ask_anyone(call["text"], call["user_ids"], **options)
     return {"value": first.value.root, "user_id": first.user_id}
 
 

@@ -7,10 +7,13 @@ from typing import Any
 
 import orjson
 from pydantic import RootModel, model_validator
+from pydantic_core import to_json
 
 from guild.children.protocol import JsonSchema
+from guild.core.codec import SelfWriting
 from guild.core.errors import DefinitionError
 from guild.core.ids import check_name
+from guild.core.settings import Settings
 
 
 class Payload(RootModel[Any]):
@@ -26,6 +29,25 @@ class CheckedPayload(Payload):
             if problem := next(vars(type(self))["__guild_validator__"].iter_errors(self.root), None):
                 raise ValueError(f"{problem.json_path} breaks the schema's {problem.validator!r}")
         return self
+
+
+class Written(SelfWriting):
+    """Data from a child that is known to be fit for storing, and so needs no screening."""
+
+    __slots__ = ("_json",)
+
+    def __init__(self, json: bytes) -> None:
+        self._json = json
+
+    def to_json(self) -> bytes:
+        return self._json
+
+
+def screened(data: Any, settings: Settings) -> Any:
+    """What was JSON a moment ago can be wrong only in its depth, or in a number too large for a float."""
+    json = to_json(data)
+    is_shallow = json.count(b"{") + json.count(b"[") <= settings.max_nesting
+    return Written(json) if is_shallow and b"Infinity" not in json else data
 
 
 def payload_class(name: str, schema: JsonSchema, *, checked: bool = False) -> type[Payload]:

@@ -38,6 +38,8 @@ class HandlerDeclaration(_Shape):
     type: NotRequired[str]
     """The type of message that it takes. The default is its name."""
     description: NotRequired[str]
+    answer: NotRequired[JsonSchema]
+    """What it answers, for the directory."""
     retries: NotRequired[int]
     timeout: NotRequired[Duration]
     busy: NotRequired[Literal["queue", "reject", "supersede"]]
@@ -166,6 +168,7 @@ class Ask(_Wait, _Message):
     to: str
     timeout: NotRequired[Duration]
     on_agree: NotRequired[bool]
+    pause_timeouts: NotRequired[bool]
 
 
 class Gather(_Wait, _Message):
@@ -211,6 +214,7 @@ class WaitFor(_Wait):
 class _Question(_Wait):
     text: str
     schema: NotRequired[JsonSchema]
+    pause_timeouts: NotRequired[bool]
     timeout: NotRequired[Duration]
 
 
@@ -263,6 +267,8 @@ class Handle(_Shape):
     user_id: str | None
     thread_id: str | None
     in_reply_to: str | None
+    audience: Literal["user", "asker"] | None
+    """Who sees what the handler streams."""
 
 
 class Resume(_Shape):

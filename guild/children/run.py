@@ -122,6 +122,7 @@ class ChildRun:
             "user_id": head.get("user"),
             "thread_id": head.get("thread"),
             "in_reply_to": head.get("re"),
+            "audience": self._ctx.audience,
         }
         self._process.notify("handle", params)
 

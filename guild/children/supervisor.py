@@ -109,6 +109,7 @@ class Supervisor:
     def __init__(self, program: Program, guild_id: str, settings: Settings) -> None:
         log = get_logger(guild=guild_id, agent=program.agent)
         self.seed = f"{guild_id}\n{program.agent}"
+        self.settings = settings
         self.main = Restarter(program, settings, log)
         self.crashes: dict[Hashable, Crashes] = {}
         """By message."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel
 
 from guild.core.agent import AgentMetadata, BaseAgent, being_made
-from guild.core.codec import codec_for
+from guild.core.codec import SelfWriting, codec_for
 from guild.core.errors import DefinitionError, LimitExceeded, Refused, StateError, describe, did_you_mean
 from guild.core.ids import AgentId
 from guild.core.settings import Settings
@@ -106,7 +106,9 @@ class Actor:
     async def snapshot(self, agent: BaseAgent) -> bytes | None:
         if not self.blueprint.custom_state:
             return self.dump(agent)
-        return self._checked(codec_for(Any).dump(dict(await agent.save_state()), self._settings))
+        state = await agent.save_state()
+        written = state if isinstance(state, SelfWriting) else dict(state)
+        return self._checked(codec_for(Any).dump(written, self._settings))
 
     async def replace_state(self, state: bytes) -> None:
         """Load another state under a running handler, which may hold a reference to the state's object."""

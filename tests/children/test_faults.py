@@ -171,6 +171,10 @@ async def test_no_value_changes_in_silence(fragile):
         assert (await ask(guild, "a", "Echo", at=moment))[0] == {"at": "2030-01-02T03:04:05.678901Z"}
         large = "é" * 1_000_000
         assert (await ask(guild, "a", "Echo", text=large))[0] == {"text": large}
+        deep = json.loads("[" * 99 + "]" * 99)
+        for to in ("state", "send"):
+            with pytest.raises(RemoteError, match="max_nesting"):
+                await ask(guild, "a", "Bury", deep=deep, to=to)
         for name in ("date", "bytes", "nan", "hole"):
             with pytest.raises(RemoteError, match=r"InvalidMessage: state\.value"):
                 await ask(guild, "a", "Keep", name=name)

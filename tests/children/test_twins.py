@@ -82,6 +82,8 @@ async def test_the_directory_has_the_handlers_and_their_schemas(scene):
     add = handlers["Add"]
     assert (add.events, add.requests, add.json_schema["required"]) == (True, False, ["n"])
     assert add.json_schema["properties"]["n"]["type"] == "integer"
+    quote = handlers["Quote"]
+    assert (quote.description, quote.answer_schema["required"]) == ("What it costs.", ["amount"])
     assert handlers["Peek"].query and handlers["Seen"].requests and handlers["Go"].name == "signals"
 
 

@@ -225,7 +225,8 @@ class Twin(Agent):
         return self.state.seen
 
     @rpc
-    async def quote(self, message: Quote, ctx):
+    async def quote(self, message: Quote, ctx) -> Price:
+        """What it costs."""
         return Price(amount=12)
 
     @rpc

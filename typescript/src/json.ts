@@ -1,6 +1,9 @@
 /**
  * JSON in which no value changes in silence. `JSON.parse` rounds large integers, and `JSON.stringify` turns
  * `NaN` into `null`, a `Map` into `{}` and a `Date` into text.
+ *
+ * Node 20 lets neither a reviver see a number's digits nor a replacer choose them. So the rare numbers that need
+ * it pass through as text, behind a mark that nobody could have guessed.
  */
 
 import { InvalidMessage } from "./errors.js";
@@ -8,13 +11,11 @@ import { InvalidMessage } from "./errors.js";
 const DEEPEST = 190;
 const LONG_INTEGER = /(?:^|[:,[])\s*-?\d{16,}(?![\d.eE])/;
 const TOKENS = /\\.|"|-?\d[\d.eE+-]*/g;
-const LONE_SURROGATES = /\p{Surrogate}/gu;
 
 /** An integer that a `number` cannot hold becomes a `bigint`. */
 export function parse(text: string): unknown {
   if (!LONG_INTEGER.test(text)) return JSON.parse(text);
-  // Node 20 does not show a reviver the digits, so they pass through as text that nobody could have guessed.
-  const mark = `${Math.random()}${Math.random()}:`;
+  const mark = newMark();
   let inText = false;
   const marked = text.replace(TOKENS, (token) => {
     if (token === '"') inText = !inText;
@@ -30,16 +31,29 @@ export function parse(text: string): unknown {
 /** Throws `InvalidMessage` for a value that `parse` would not give back. `label` names it in the error. */
 export function stringify(value: unknown, label: string): string {
   try {
-    return write(value, 0);
+    if (!inspect(value, 0)) return JSON.stringify(value);
   } catch (error) {
     if (!(error instanceof Unwritable)) throw error;
     const path = [label, ...error.path.reverse()].join(".").slice(0, 200);
-    throw new InvalidMessage(wellFormed(`${path} ${error.problem}`));
+    throw new InvalidMessage(`${path} ${error.problem}`.toWellFormed());
   }
+  const mark = newMark();
+  const marked = JSON.stringify(value, (_, item) => (rareDigits(item) ? mark + rareDigits(item) : item));
+  return marked.replace(new RegExp(`"${mark}([^"]+)"`, "g"), "$1");
 }
 
-export function wellFormed(text: string): string {
-  return text.replace(LONE_SURROGATES, "\ufffd");
+function newMark(): string {
+  return `${crypto.getRandomValues(new Uint32Array(4)).join("x")}x`;
+}
+
+/** How to write a number that `JSON.stringify` would refuse or change. */
+function rareDigits(value: unknown): string | undefined {
+  if (typeof value === "bigint") return String(value);
+  if (Object.is(value, -0)) return "-0.0";
+  // Written as digits, it would be read as an exact integer, and another one than this.
+  return typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER
+    ? value.toExponential()
+    : undefined;
 }
 
 class Unwritable {
@@ -47,21 +61,24 @@ class Unwritable {
   constructor(readonly problem: string) {}
 }
 
-function write(value: unknown, depth: number): string {
+/** Throws `Unwritable`, or says whether the value holds a rare number. */
+function inspect(value: unknown, depth: number): boolean {
   switch (typeof value) {
     case "string":
-      return writeString(value);
+      if (value.isWellFormed()) return false;
+      throw new Unwritable("holds a lone surrogate, which is not valid Unicode. Use toWellFormed().");
     case "number":
-      return writeNumber(value);
-    case "boolean":
-      return String(value);
+      if (Number.isFinite(value)) return rareDigits(value) !== undefined;
+      throw new Unwritable(`is ${value}, which JSON cannot hold. Use null.`);
     case "bigint":
-      if (!Number.isSafeInteger(Number(value))) return String(value);
+      if (!Number.isSafeInteger(Number(value))) return true;
       throw new Unwritable(
         "is a bigint so small that it would come back as a number. Use Number(), or text.",
       );
+    case "boolean":
+      return false;
     case "object":
-      return value === null ? "null" : writeObject(value, depth + 1);
+      return value !== null && inspectMembers(value, depth + 1);
     case "undefined":
       throw new Unwritable("is undefined, which JSON cannot hold here. Use null.");
     default:
@@ -69,37 +86,24 @@ function write(value: unknown, depth: number): string {
   }
 }
 
-function writeString(text: string): string {
-  const written = JSON.stringify(text);
-  if (written.includes("\\ud") && wellFormed(text) !== text) {
-    throw new Unwritable("holds a lone surrogate, which is not valid Unicode. Use toWellFormed().");
-  }
-  return written;
-}
-
-function writeNumber(value: number): string {
-  if (!Number.isFinite(value)) throw new Unwritable(`is ${value}, which JSON cannot hold. Use null.`);
-  if (Object.is(value, -0)) return "-0.0";
-  // Written as digits, it would be read as an exact integer, and another one than this.
-  return Math.abs(value) > Number.MAX_SAFE_INTEGER ? value.toExponential() : String(value);
-}
-
-function writeObject(value: object, depth: number): string {
+function inspectMembers(value: object, depth: number): boolean {
   if (depth > DEEPEST) throw new Unwritable(`is nested over ${DEEPEST} deep, or contains itself.`);
-  const isList = Array.isArray(value);
   const prototype = Object.getPrototypeOf(value);
-  if (!isList && prototype !== Object.prototype && prototype !== null) throw notPlain(value);
-  let [text, key]: [string, string | number] = ["", 0];
+  if (prototype !== Object.prototype && prototype !== Array.prototype && prototype !== null)
+    throw notPlain(value);
+  let rare = false;
+  let key: string | number = 0;
   try {
-    if (isList) {
-      for (key = 0; key < value.length; key++) text += (key ? "," : "") + write(value[key], depth);
-      return `[${text}]`;
+    if (Array.isArray(value)) {
+      for (; key < value.length; key++) rare = inspect(value[key], depth) || rare;
+      return rare;
     }
-    for (key of Object.keys(value)) {
+    for (key in value) {
       const item = (value as Record<string, unknown>)[key];
-      if (item !== undefined) text += `${text && ","}${writeString(key)}:${write(item, depth)}`;
+      inspect(key, depth);
+      rare = (item !== undefined && inspect(item, depth)) || rare;
     }
-    return `{${text}}`;
+    return rare;
   } catch (error) {
     if (error instanceof Unwritable) error.path.push(key);
     throw error;

@@ -33,6 +33,7 @@ from guild.worker.partitions.scheduler import LoadedWaiters, Scheduler
 from guild.worker.partitions.search import MailboxSearch
 
 _BURST_MESSAGES, _BURST_SECONDS = 32, 0.002
+_CHILD_BURST_SECONDS = 0.1  # A child's handler holds only its slot, and not the loop, while others queue.
 _MOST_HEIRS = 3
 
 
@@ -170,7 +171,8 @@ class Instance:
     async def _handle_some(self, handlers: activity.Activity, clean_context: contextvars.Context) -> bool:
         """Returns whether the task is fit to serve another instance."""
         scheduler, mailbox, started = self._scheduler, self.mailbox, monotonic()
-        until, user = started + _BURST_SECONDS, None
+        burst = _CHILD_BURST_SECONDS if self._shared.hosting.spec.command else _BURST_SECONDS
+        until, user = started + burst, None
         for count in range(_BURST_MESSAGES):
             if not mailbox or self.inbox.paused:
                 break
@@ -210,7 +212,7 @@ class Instance:
             if mailbox and (started := monotonic()) > until:
                 if scheduler.ready or scheduler.last_to_run is self:
                     return False
-                until = started + _BURST_SECONDS  # It has let others run, and nobody wants its slot.
+                until = started + burst  # It has let others run, and nobody wants its slot.
         return self._may_share_a_task(user)
 
     def _may_share_a_task(self, user: str | None) -> bool:

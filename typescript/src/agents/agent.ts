@@ -1,6 +1,6 @@
 import type { Duration } from "../duration.js";
 import { DefinitionError } from "../errors.js";
-import { jsonSchemaOf, type OutputOf, type Unchecked } from "../schema.js";
+import { jsonSchemaOf, type OutputOf, type Schema, type Unchecked } from "../schema.js";
 import type { Context, Messages } from "./context.js";
 import type { ErrorClass } from "./wire-errors.js";
 
@@ -11,6 +11,8 @@ type Handle<Message, State, M> = (message: Message, ctx: Context<State, M>) => u
 export interface HandlerOptions {
   /** What the directory says of it, and so what a language model is told. */
   description?: string;
+  /** Checks its answers, and describes them in the gateway's OpenAPI document. */
+  answer?: Schema<unknown, unknown>;
   /** Further attempts after a failure. The default is the guild's for an event, and none for a request. */
   retries?: number;
   /** Running time, without the time spent waiting. */
@@ -54,6 +56,7 @@ export interface AgentDefinition<State, M> {
 export interface BoundHandler {
   /** The type of message that it takes, unless it is a schedule. */
   type?: string;
+  answer?: HandlerOptions["answer"];
   handle: Handle<unknown, Unchecked, Unchecked>;
 }
 
@@ -66,7 +69,7 @@ export interface Agent {
 }
 
 const KEYS = ["state", "messages", "rpc", "event", "query", "schedules", "signals", "scope", "errors"];
-const OPTIONS = ["handle", "description", "retries", "timeout", "busy"];
+const OPTIONS = ["handle", "description", "answer", "retries", "timeout", "busy"];
 
 /** Define an agent. It has one instance for each key, and each instance handles one message at a time. */
 export function agent<
@@ -85,8 +88,12 @@ export function agent<
 
   for (const kind of ["rpc", "query", "event"] as const) {
     for (const [type, given] of Object.entries(definition[kind] ?? {})) {
-      const { handle, ...options } = withHandle(given, OPTIONS, `${kind}.${type}`);
-      add(handlers.has(type) ? `on_${type}` : type, { ...options, kind }, { type, handle });
+      const { handle, answer, ...options } = withHandle(given, OPTIONS, `${kind}.${type}`);
+      add(
+        handlers.has(type) ? `on_${type}` : type,
+        { ...options, kind, answer: answer && jsonSchemaOf(answer) },
+        { type, handle, answer },
+      );
     }
   }
   for (const [name, given] of Object.entries(definition.schedules ?? {})) {
@@ -101,7 +108,7 @@ export function agent<
   return { declaration, handlers, messages, errors };
 }
 
-function withHandle(given: Unchecked, keys: string[], where: string): { handle: Unchecked } {
+function withHandle(given: Unchecked, keys: string[], where: string): HandlerOptions & { handle: Unchecked } {
   if (typeof given === "function") return { handle: given };
   if (typeof given?.handle === "function") return known(given, keys, where);
   throw new DefinitionError(`${where} is neither a function nor an object with a handle() method.`);

@@ -49,6 +49,8 @@ export interface AskOptions<T> extends WaitOptions {
   expect?: Schema<unknown, T>;
   /** The default is 30 seconds for an agent, and 7 days for a person. */
   timeout?: Duration;
+  /** While a person is being asked, the turn and the asks that wait for this one do not time out. */
+  pauseTimeouts?: boolean;
 }
 
 export interface Gathered<T> {
@@ -112,6 +114,8 @@ export interface Context<State = undefined, M = Unchecked> {
   readonly conversationId: string;
   /** The id of the request, when this message is its outcome at `replyTo`. */
   readonly inReplyTo: string | null;
+  /** Who sees what the handler streams. It is `user` if the handler's answer ends a user's turn. */
+  readonly audience: "user" | "asker" | null;
   /** 1, plus the times that this message's handler has failed. Crashes do not count. */
   readonly attempt: number;
   /** Aborted when the worker stops this run: on a cancel, a timeout or a handover. It commits nothing more. */
@@ -173,7 +177,7 @@ export interface Context<State = undefined, M = Unchecked> {
     to: readonly string[],
     type: T,
     payload: Sent<M, T>,
-    options?: AskOptions<Answer> & { quorum?: number },
+    options?: Omit<AskOptions<Answer>, "pauseTimeouts"> & { quorum?: number },
   ): Promise<Gathered<Answer>>;
   /** Run a function that reaches the outside world, and record its result or its error. A checkpoint. */
   step<T>(name: string, run: (step: Step) => T | Promise<T>, options?: StepOptions): Promise<T>;

@@ -21,7 +21,7 @@ import { scope } from "./scope.js";
 import { rebuild, type WireError } from "./wire-errors.js";
 
 const SENDING = ["delay", "at", "detach", "replyTo", "timeout"];
-const ASKING = ["expect", "timeout", "signal"];
+const ASKING = ["expect", "timeout", "signal", "pauseTimeouts"];
 
 export class HandlerContext implements Context<unknown> {
   readonly id: string;
@@ -33,6 +33,7 @@ export class HandlerContext implements Context<unknown> {
   readonly messageId: string;
   readonly conversationId: string;
   readonly inReplyTo: string | null;
+  readonly audience: "user" | "asker" | null;
   readonly attempt: number;
   readonly #run: Run;
   #uuids = 0;
@@ -53,6 +54,7 @@ export class HandlerContext implements Context<unknown> {
     this.messageId = start.message_id;
     this.conversationId = start.conversation_id;
     this.inReplyTo = start.in_reply_to;
+    this.audience = start.audience;
     this.attempt = start.attempt;
   }
 
@@ -168,12 +170,17 @@ export class HandlerContext implements Context<unknown> {
   async #question<T>(
     call: Call,
     text: string,
-    { expect, timeout, signal }: AskOptions<T>,
+    { expect, timeout, signal, pauseTimeouts }: AskOptions<T>,
     read: (result: Unchecked) => { value: unknown },
   ): Promise<{ value: T; user_id: string }> {
     const schema = expect && jsonSchemaOf(expect);
     for (let asked = text; ; ) {
-      const answer = read(await this.#run.call({ ...call, text: asked, schema, timeout }, { signal }));
+      const answer = read(
+        await this.#run.call(
+          { ...call, text: asked, schema, timeout, pause_timeouts: pauseTimeouts },
+          { signal },
+        ),
+      );
       try {
         return { user_id: "", ...answer, value: await validate(expect, answer.value, "the question") };
       } catch (error) {
@@ -199,8 +206,20 @@ export class HandlerContext implements Context<unknown> {
     payload: unknown = {},
     options: AskOptions<T> & { onAgree?: () => void } = {},
   ): Promise<T> {
-    const { expect, timeout, signal, onAgree } = known(options, [...ASKING, "onAgree"], "ctx.ask()");
-    const call = { op: "ask", to, type, payload, timeout, on_agree: onAgree && true };
+    const { expect, timeout, signal, onAgree, pauseTimeouts } = known(
+      options,
+      [...ASKING, "onAgree"],
+      "ctx.ask()",
+    );
+    const call = {
+      op: "ask",
+      to,
+      type,
+      payload,
+      timeout,
+      on_agree: onAgree && true,
+      pause_timeouts: pauseTimeouts,
+    };
     return validate(expect, await this.#run.call(call, { signal, onAgree }), `the answer to ${type}`);
   }
 
@@ -210,7 +229,11 @@ export class HandlerContext implements Context<unknown> {
     payload: unknown = {},
     options: AskOptions<T> & { quorum?: number } = {},
   ): Promise<Gathered<T>> {
-    const { expect, timeout, signal, quorum } = known(options, [...ASKING, "quorum"], "ctx.gather()");
+    const { expect, timeout, signal, quorum } = known(
+      options,
+      ["expect", "timeout", "signal", "quorum"],
+      "ctx.gather()",
+    );
     const found = await this.#run.call({ op: "gather", to, type, payload, timeout, quorum }, { signal });
     const gathered: Gathered<T> = { replies: new Map(), errors: new Map(), missing: found.missing };
     for (const [target, error] of Object.entries<WireError>(found.errors)) {

@@ -32,6 +32,7 @@ export interface Start {
   user_id: string | null;
   thread_id: string | null;
   in_reply_to: string | null;
+  audience: "user" | "asker" | null;
 }
 
 export interface Resume {
@@ -104,9 +105,12 @@ export class Run implements HandlerScope, Reporter {
       const schema = handler.type && this.agent.messages.get(handler.type);
       if (schema) message = await validate(schema, payload, handler.type ?? name);
       isValid = true;
-      const answer = await handler.handle(message, ctx);
+      const answer = answerOf(await handler.handle(message, ctx));
+      // A handler that has forwarded or deferred its request returns nothing.
+      if (handler.answer && answer.value !== undefined)
+        await validate(handler.answer, answer.value, "the answer");
       if (this.#ending !== undefined) return;
-      const returned = stringify(answerOf(answer), "answer");
+      const returned = stringify(answer, "answer");
       this.#reportState();
       this.#end(`"returned":${returned}`);
     } catch (error) {

@@ -1,7 +1,7 @@
 /** Errors as the protocol carries them. A handler gets a step's error from here on the first run too. */
 
 import * as errors from "../errors.js";
-import { stringify, wellFormed } from "../json.js";
+import { stringify } from "../json.js";
 
 export type ErrorClass = abstract new (...args: never[]) => Error;
 
@@ -73,7 +73,7 @@ export function withCauses(error: unknown, found = new Set<unknown>()): Set<unkn
 
 function textOf(value: unknown): string {
   try {
-    return wellFormed(String(value).slice(0, 8000));
+    return String(value).slice(0, 8000).toWellFormed();
   } catch {
     return "(a value that cannot be shown as text)";
   }

@@ -89,6 +89,10 @@ serve({
         const refused = await ctx.step("c", () => new Date()).catch((error) => error.message);
         return [nothing === undefined, empty === null, String(await ctx.step("d", () => 2n ** 70n)), refused];
       },
+      async Bury({ deep, to }, ctx) {
+        if (to === "state") ctx.state.value = [deep];
+        else await ctx.send("fragile", "Count", { value: [deep] });
+      },
       Misuse: ({ to }, ctx) => ctx.send(to, "Count", {}),
     },
   }),

@@ -136,7 +136,11 @@ const twin = agent({
   },
   rpc: {
     Seen: (_, ctx) => ctx.state.seen,
-    Quote: () => named("Price", { amount: 12 }),
+    Quote: {
+      description: "What it costs.",
+      answer: z.object({ amount: z.int() }),
+      handle: () => named("Price", { amount: 12 }),
+    },
     Facts: (_, ctx) => [ctx.id, ctx.sender, ctx.userId, ctx.attempt, ctx.messageId === ctx.conversationId],
     async Spoil({ refuse }, ctx) {
       ctx.state.seen.push("spoilt");
