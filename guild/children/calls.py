@@ -38,7 +38,9 @@ async def make_at_once(ctx: Context, call: Immediate) -> Any:
             detach=call.get("detach", False),
         )
     if call["op"] == "publish":
-        return await ctx.publish(call["topic"], RawMessage(call["type"], screened(call["payload"], ctx.settings)))
+        return await ctx.publish(
+            call["topic"], RawMessage(call["type"], screened(call["payload"], ctx.settings))
+        )
     if call["op"] == "emit":
         return await ctx.emit(RawMessage(call["type"], call["payload"]))
     if call["op"] == "forward":

@@ -57,7 +57,6 @@ class Process(asyncio.Protocol):
         self._program = program
         self._log_line = log_line
         self._printed: deque[str] = deque(maxlen=_LINES_QUOTED)
-        self._outputs: list[_Output] = []
         self._popen: subprocess.Popen[bytes] | None = None
         self._exits = ExitStack()
         self._outside = contextvars.Context()
@@ -95,22 +94,31 @@ class Process(asyncio.Protocol):
         return _read_declaration(program, answer.result())
 
     async def _spawn(self) -> None:
-        exits, pipe = self._exits, subprocess.PIPE
-        guard = exits.enter_context(_popen(_GUARD, stdin=pipe, stdout=subprocess.DEVNULL, process_group=0))
         ours, theirs = socket.socketpair()
-        exits.enter_context(ours)
-        with theirs:
-            command, folder = self._program.command, self._program.folder
-            child = _popen(
-                command, cwd=folder, stdin=theirs, stdout=pipe, stderr=pipe, process_group=guard.pid
-            )
-        self._popen = exits.enter_context(child)
+        with ours:
+            with theirs:
+                self._launch(theirs)
+            await self._loop.create_unix_connection(lambda: self, sock=ours.dup())
+
+    def _launch(self, stdin: socket.socket) -> None:
+        """It uses `Popen`, because uvloop's own subprocesses cannot join a process group."""
+        exits, pipe, program = self._exits, subprocess.PIPE, self._program
+        guard = subprocess.Popen(_GUARD, stdin=pipe, stdout=subprocess.DEVNULL, process_group=0)
+        exits.enter_context(guard)
+        child = self._popen = subprocess.Popen(
+            program.command,
+            cwd=program.folder,
+            stdin=stdin,
+            stdout=pipe,
+            stderr=pipe,
+            process_group=guard.pid,
+        )
+        exits.enter_context(child)
+        exits.callback(child.kill)  # It may have left the group.
         exits.callback(_kill_group, guard.pid)
         for name, stream in ("stdout", child.stdout), ("stderr", child.stderr):
             assert stream
-            self._outputs.append(output := _Output(stream.fileno(), name, self._print))
-            exits.callback(output.close)
-        await self._loop.create_unix_connection(lambda: self, sock=ours)
+            exits.callback(_Output(stream.fileno(), name, self._print).close)
 
     async def stop(self) -> str:
         """End the child and all that it has started, and say how it ended."""
@@ -120,8 +128,6 @@ class Process(asyncio.Protocol):
             if self._popen and not why:
                 with suppress(subprocess.TimeoutExpired):
                     status = await asyncio.to_thread(self._popen.wait, _EXIT_SECONDS)
-            else:
-                await asyncio.sleep(0)  # The transport lets go of the socket in the loop's next turn.
         finally:
             self._exits.close()
         if status is None:
@@ -243,11 +249,6 @@ class _Output:
         for line in filter(bytes.strip, lines):
             text = line[:_LONGEST_LOG_LINE].decode(errors="replace").rstrip()
             self._on_line(self._name, f"{text} […]" if len(line) > _LONGEST_LOG_LINE else text)
-
-
-def _popen(command: tuple[str, ...], **options: Any) -> "subprocess.Popen[bytes]":
-    """uvloop's own subprocesses cannot join a process group."""
-    return subprocess.Popen(command, **options)
 
 
 def _kill_group(leader: int) -> None:

@@ -221,16 +221,12 @@ async def test_results_that_come_together_replay_in_one_order(scene):
 async def test_a_waiting_handler_leaves_memory_but_not_while_a_timer_of_its_own_runs(scene):
     async with scene.run(max_loaded_waiting=0) as guild:
         await guild.send("twin", t.Dawdle())
-        await eventually(lambda: scene.marks() == ["late"])
-        scheduler = guild._worker.tenure.agents["twin"].scheduler
-        await eventually(
-            lambda: not scheduler.working and all(each.task is None for each in scheduler.blocked)
-        )
+        await eventually(lambda: scene.marks() == ["late", "unwound"])
         await guild.send("gate/a", t.Open())
         await notes(guild, 1)
         await guild.send("twin", t.Go())
         assert await notes(guild, 2) == ["waiting", "done"]
-    assert scene.marks() == ["late"]
+    assert scene.marks().count("late") == 1
 
 
 async def test_waits_for_messages_and_for_time(scene):
@@ -301,17 +297,16 @@ async def started(scene, guild, message):
     """A request whose step has begun, and its conversation."""
     asked = asyncio.create_task(guild.ask("twin", message))
     await eventually(lambda: "began" in scene.marks())
-    [instance] = guild._worker.tenure.agents["twin"].scheduler.working
-    return asked, instance.run
+    return asked, scene.marks()[0]
 
 
 async def test_a_cancel_stops_the_running_step(scene):
     async with scene.run() as guild:
-        asked, run = await started(scene, guild, t.Work())
-        await guild.cancel(run.head["conv"])
+        asked, conversation = await started(scene, guild, t.Work())
+        await guild.cancel(conversation)
         with pytest.raises(Cancelled):
             await asked
-        await eventually(lambda: scene.marks() == ["began", "stopped"])
+        await eventually(lambda: scene.marks()[1:] == ["began", "stopped"])
         assert await guild.ask("twin", t.Seen()) == []
 
 
@@ -324,9 +319,9 @@ async def test_a_failure_is_undone_newest_first(scene):
 
 async def test_a_cancel_is_undone_once_the_running_step_has_ended(scene):
     async with scene.run() as guild:
-        asked, run = await started(scene, guild, t.Book(fail=False))
-        await guild.cancel(run.head["conv"])
-        await eventually(lambda: run.life.failing)
+        asked, conversation = await started(scene, guild, t.Book(fail=False))
+        await guild.cancel(conversation)
+        await eventually(lambda: "unwound" in scene.marks())
         assert await notes(guild) == []
         scene.file.write_text("finish\n")
         assert await notes(guild, 2) == ["undo hotel", "undo flight"]

@@ -1,6 +1,7 @@
 """`Twin` does what typescript/test/agents/twin.mjs does. The other agents are what both of them talk to."""
 
 import asyncio
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
@@ -96,6 +97,14 @@ class Twin(Agent):
             raise error
         return "through"
 
+    @contextmanager
+    def marking_a_stop(self):
+        try:
+            yield
+        except asyncio.CancelledError:
+            self.mark("unwound")
+            raise
+
     async def slowly(self):
         self.mark("began")
         try:
@@ -154,7 +163,8 @@ class Twin(Agent):
         passing = asyncio.create_task(gate(ctx, "a"))
         await asyncio.sleep(0.05)
         await ctx.step("late", self.mark, "late")
-        await passing
+        with self.marking_a_stop():
+            await passing
         await note(ctx, "waiting")
         await go(ctx)
         await note(ctx, "done")
@@ -306,6 +316,7 @@ class Twin(Agent):
 
     @rpc
     async def work(self, message: Work, ctx):
+        self.mark(ctx.conversation_id)
         await ctx.step("work", self.slowly)
 
     @rpc
@@ -324,7 +335,9 @@ class Twin(Agent):
         await ctx.compensate("notes", Note(value="undo hotel"))
         if message.fail:
             raise Refused("no car")
-        await ctx.step("hotel", hotel)
+        self.mark(ctx.conversation_id)
+        with self.marking_a_stop():
+            await ctx.step("hotel", hotel)
 
     @rpc
     async def chat(self, message: ChatRequest, ctx):

@@ -48,6 +48,8 @@ const starts = createHook({
 });
 
 export function watchResources(): void {
+  // Node opens these on first use. The handler that printed first would seem to wait for them for ever.
+  void [process.stdout, process.stderr];
   starts.enable();
 }
 

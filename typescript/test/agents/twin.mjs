@@ -21,6 +21,10 @@ const note = (ctx, value) => ctx.send("notes", "Note", { value });
 const gate = (ctx, key, options) => ctx.ask(`gate/${key}`, "Pass", {}, { timeout: "1h", ...options });
 const go = (ctx) => ctx.waitFor("Go", { timeout: "1h" });
 
+function markingAStop(ctx, waiting) {
+  return waiting.finally(() => ctx.signal.aborted && mark(ctx, "unwound"));
+}
+
 async function slowly(ctx, { signal }) {
   mark(ctx, "began");
   await setTimeout(60_000, null, { signal }).finally(() => mark(ctx, "stopped"));
@@ -76,10 +80,11 @@ const twin = agent({
       await note(ctx, { winner, all, order });
     },
     async Dawdle(_, ctx) {
+      console.log("Printing is not waiting.");
       const passing = gate(ctx, "a");
       await setTimeout(50);
       await ctx.step("late", () => mark(ctx, "late"));
-      await passing;
+      await markingAStop(ctx, passing);
       await note(ctx, "waiting");
       await go(ctx);
       await note(ctx, "done");
@@ -187,18 +192,23 @@ const twin = agent({
       ctx.step("slow", (step) => slowly(ctx, step), { timeout: "200ms" }).catch((error) => error.name),
     Stuck: { timeout: "200ms", handle: (_, ctx) => slowly(ctx, ctx) },
     Only: { busy: "reject", handle: (_, ctx) => gate(ctx, "a") },
-    Work: (_, ctx) => ctx.step("work", (step) => slowly(ctx, step)),
+    async Work(_, ctx) {
+      mark(ctx, ctx.conversationId);
+      await ctx.step("work", (step) => slowly(ctx, step));
+    },
     Nested: (_, ctx) => ctx.step("nested", () => note(ctx, "from a step")),
     async Book({ fail }, ctx) {
       await ctx.compensate("notes", "Note", { value: "undo flight" });
       await ctx.compensate("notes", "Note", { value: "undo hotel" });
       if (fail) throw new Refused("no car");
-      await ctx.step("hotel", async ({ signal }) => {
+      mark(ctx, ctx.conversationId);
+      const hotel = ctx.step("hotel", async ({ signal }) => {
         mark(ctx, "began");
         while (!readFileSync(ctx.props.marks, "utf8").includes("finish"))
           await setTimeout(5, null, { signal });
         mark(ctx, "booked");
       });
+      await markingAStop(ctx, hotel);
     },
     async ChatRequest({ text }, ctx) {
       await ctx.stream("one ");
