@@ -97,10 +97,10 @@ class Process(asyncio.Protocol):
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:
-                self._launch(theirs)
+                self._launch(theirs.fileno())
             await self._loop.create_unix_connection(lambda: self, sock=ours.dup())
 
-    def _launch(self, stdin: socket.socket) -> None:
+    def _launch(self, stdin: int) -> None:
         """It uses `Popen`, because uvloop's own subprocesses cannot join a process group."""
         exits, pipe, program = self._exits, subprocess.PIPE, self._program
         guard = subprocess.Popen(_GUARD, stdin=pipe, stdout=subprocess.DEVNULL, process_group=0)
