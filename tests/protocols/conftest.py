@@ -18,8 +18,13 @@ async def guild(redis_url, settings):
 
 
 @pytest.fixture
-async def gateways(guild, redis_url):
+def limits():
+    return {}
+
+
+@pytest.fixture
+async def gateways(guild, redis_url, limits):
     running = Gateways(guild.id, redis_url)
-    await running.replace()
+    await running.replace(**limits)
     yield running
     await running.close()

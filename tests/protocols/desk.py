@@ -12,7 +12,6 @@ from guild import (
     ChatRequest,
     GuildBuilder,
     Refused,
-    ToolUse,
     UserChatResponse,
     UserProxyAgent,
     query,
@@ -102,13 +101,6 @@ class Desk(Agent):
                 for _ in range(100):
                     await ctx.stream("x" * 200_000)
                 await ctx.step("gate", self._wait, "flood")
-            case "tool":
-                use = ToolUse(id="1", name="refund", arguments={"amount": 5}, status="waiting")
-                await ctx.stream("One moment. ")
-                await ctx.show(use)
-                await ctx.ask_user("Refund 5?", expect=bool)
-                await ctx.show(use.model_copy(update={"status": "done", "result": "Refunded"}))
-                return "One moment. It is back."
             case "refuse":
                 raise Refused(rest)
             case "fail":

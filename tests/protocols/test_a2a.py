@@ -10,7 +10,10 @@ from a2a.client import A2ACardResolver, A2AClientError, ClientConfig, ClientFact
 from a2a.helpers import get_artifact_text, get_message_text, new_data_part
 from a2a.types import Part, TaskState
 from a2a.utils import errors
+from starlette.applications import Starlette
+from starlette.routing import Mount
 
+from guild.gateway import create_app
 from tests.protocols.desk import TRIP, Desk
 from tests.support.gateways import PATIENCE, bearer
 from tests.support.waiting import eventually
@@ -67,6 +70,13 @@ async def test_the_card_comes_from_the_spec(gateways):
     assert card.supported_interfaces[0].url == f"{gateways.url}/a2a/"
     assert card.security_schemes["bearer"].http_auth_security_scheme.scheme == "bearer"
     assert card.capabilities.streaming and not card.capabilities.push_notifications
+
+
+async def test_the_card_of_a_mounted_gateway_has_its_prefix(guild):
+    host = Starlette(routes=[Mount("/chat", create_app(guild, identify=lambda _: "alice"))])
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(host)) as http:
+        factory = ClientFactory(ClientConfig(httpx_client=http, streaming=False))
+        assert text(await send(await factory.create_from_url("http://localhost/chat"), "hi")) == "hi"
 
 
 @pytest.mark.parametrize(("version", "killed"), [("1.0", False), ("1.0", True), ("0.3", False)])
@@ -217,8 +227,8 @@ async def test_the_oldest_idle_context_that_the_door_made_makes_room(guild, conn
     assert kept == {"mine", waiting.context_id, new.context_id}
 
 
-async def test_too_many_queued_tasks_get_429(gateways, connect):
-    await gateways.replace(max_queued_turns=0)
+@pytest.mark.parametrize("limits", [{"max_queued_turns": 0}])
+async def test_too_many_queued_tasks_get_429(connect):
     client = await connect(streaming=False)
     await send(client, "book", context_id="c")
     with pytest.raises(A2AClientError, match="429"):

@@ -3,12 +3,16 @@
 import asyncio
 import json
 import subprocess
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 import pytest
 
+from guild import GatewaySpec, Guild, LLMAgent, UserProxyAgent, tool
+from tests.builtin.scripted_model import ScriptedModel, calls, says
 from tests.protocols.desk import TRIP, Desk
-from tests.support.gateways import PATIENCE, bearer
+from tests.support.gateways import PATIENCE, bearer, serving
+from tests.support.guilds import spec_of
 from tests.support.processes import ROOT
 
 
@@ -87,18 +91,35 @@ async def test_a_run_streams_and_is_interrupted_across_three_gateways(guild, gat
     ]
 
 
-async def test_a_tool_is_a_tool_call_and_its_approval_an_interrupt(client):
-    end = await client.run("tool")
-    [call], [interrupt] = end["messages"][-1]["toolCalls"], end["interrupts"]
-    assert call["function"] == {"name": "refund", "arguments": '{"amount": 5}'}
-    assert (interrupt["reason"], interrupt["toolCallId"]) == ("tool_call", call["id"])
-    end = await client.run(resume=answering(end, True))
+class Clerk(LLMAgent):
+    @tool(approval="user")
+    async def refund(self, amount: int) -> str:
+        """Give money back."""
+        return "Refunded"
+
+
+async def test_a_models_tool_is_a_tool_call_and_its_approval_outlives_a_worker(node, redis_url):
+    async with ScriptedModel() as model, AsyncExitStack() as stack:
+        model.will(calls(("refund", {"amount": 5}), saying="One moment."), says("It is ", "back."))
+        properties = {"model": "m", "base_url": model.url, "show_tool_results": True}
+        spec = spec_of(
+            proxy=(UserProxyAgent, {"properties": {"default_target": "clerk"}}),
+            clerk=(Clerk, {"properties": properties}),
+        ).model_copy(update={"gateway": GatewaySpec(ag_ui=True)})
+        client = Client(node, await stack.enter_async_context(serving(spec, redis_url)))
+        async with Guild.run(spec, redis_url):
+            end = await client.run("Refund me")
+        [call], [interrupt] = end["messages"][-1]["toolCalls"], end["interrupts"]
+        assert call["function"] == {"name": "refund", "arguments": '{"amount": 5}'}
+        assert (interrupt["reason"], interrupt["toolCallId"]) == ("tool_call", call["id"])
+        async with Guild.run(spec, redis_url):
+            end = await client.run(resume=answering(end, True))
     assert [(each["role"], each.get("content")) for each in end["messages"]] == [
-        ("user", "tool"),
-        ("assistant", "One moment. "),
+        ("user", "Refund me"),
+        ("assistant", "One moment."),
         ("assistant", None),
         ("tool", "Refunded"),
-        ("assistant", "It is back."),
+        ("assistant", "\n\nIt is back."),
     ]
 
 

@@ -71,8 +71,8 @@ async def streaming(site, door, text, **claims):
         yield reply.raise_for_status()
 
 
+@pytest.mark.parametrize("limits", [{"max_body_bytes": 10_000, "rate": 0.001, "burst": 5, "max_sockets": 1}])
 async def test_size_rate_and_sockets(gateways, door):
-    await gateways.replace(max_body_bytes=10_000, rate=0.001, burst=5, max_sockets=1)
     site = gateways.site
     assert (await call(site, door, "x" * 10_000)).status_code == 413
     assert "too many JSON values" in (await call(site, door, "hi", more=[0] * 1500)).json()["detail"]
@@ -98,8 +98,8 @@ async def test_streams_end_with_their_token_and_the_work_goes_on(gateways):
     assert not Desk.stopped
 
 
+@pytest.mark.parametrize("limits", [{"slow_client_timeout": 0.2}])
 async def test_a_client_that_stops_reading_is_dropped(gateways, door):
-    await gateways.replace(slow_client_timeout=0.2)
     path, headers, body = door("flood")
     content = json.dumps(body)
     headers |= ACCEPT | bearer("alice") | {"Host": HOST, "Content-Type": "application/json"}

@@ -9,8 +9,11 @@ import pytest
 from mcp import Client, MCPError, types
 from mcp.client.streamable_http import streamable_http_client
 
-from tests.protocols.desk import TRIP, Desk
+from guild import Agent, DefinitionError, Guild, rpc
+from guild.gateway.doors.mcp_tools import find_tools
+from tests.protocols.desk import TRIP, Desk, Order
 from tests.support.gateways import PATIENCE, bearer
+from tests.support.guilds import spec_of
 from tests.support.waiting import eventually
 
 CURRENT, EARLIER = "2026-07-28", "2025-11-25"
@@ -182,3 +185,19 @@ async def test_an_approver_cannot_cancel_the_call_that_asks_them(guild, gateways
         assert (await gateways.site.call("bob", "POST", "/mcp", cancel)).status_code == 202
         await guild.user("bob").answer(question.id, True)
         assert (await call).content[0].text == "Approved: True"
+
+
+class Twins(Agent):
+    @rpc(match=lambda message, ctx: message.text == "read")
+    async def read(self, message: Order, ctx): ...
+
+    @rpc
+    async def erase(self, message: Order, ctx): ...
+
+
+async def test_arguments_cannot_reach_a_handler_that_is_not_listed():
+    async with Guild.run(spec_of(files=Twins), "memory://") as guild:
+        directory = await guild.directory()
+    with pytest.raises(DefinitionError, match=r"would open files\.erase too"):
+        find_tools(["files.read"], directory)
+    assert list(find_tools(["files/a.read", "files/a.erase"], directory)) == ["files_a_read", "files_a_erase"]
