@@ -89,10 +89,11 @@ async def test_size_rate_and_sockets(gateways, door):
 
 async def test_streams_end_with_their_token_and_the_work_goes_on(gateways):
     async def read_to_the_end(door):
-        await call(gateways.site, door, "warm up", "bob")
         async with streaming(gateways.site, door, f"trip {door.__name__}", ttl=2) as reply:
             await reply.aread()
 
+    for door in (mcp, a2a, ag_ui):  # A door's first request imports its SDK, which a token may not outlast.
+        await call(gateways.site, door, "hi", "bob")
     await asyncio.gather(*map(read_to_the_end, (mcp, a2a, ag_ui)))
     await eventually(lambda: len(Desk.gates) == 3, PATIENCE)
     assert not Desk.stopped
