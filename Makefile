@@ -42,8 +42,11 @@ lint-js: node $(BIOME)
 .tools/biome-%/node_modules/.bin/biome: | node
 	npm install --silent --no-save --ignore-scripts --prefix .tools/biome-$* @biomejs/biome@$*
 
-test-llm: .venv/.installed-dev .tools/llm/.installed server
+test-llm: .venv/.installed-dev .tools/llm/model/chat_template.jinja server
 	HF_HUB_DISABLE_UPDATE_CHECK=1 $(BIN)/pytest -s tests/llm/real_model.py
+
+.tools/llm/model/chat_template.jinja: tests/llm/prepare_model.py .tools/llm/.installed
+	.tools/llm/bin/python tests/llm/prepare_model.py $(@D)
 
 .tools/llm/.installed: | $(BIN)/pip
 	$(BIN)/python -m venv .tools/llm

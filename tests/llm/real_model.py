@@ -1,4 +1,4 @@
-"""The shipped assistant against a real server. This file's name leaves it to `make test-llm`."""
+"""`LLMAgent` against a real server. This file's name leaves it to `make test-llm`."""
 
 import asyncio
 import logging
@@ -8,13 +8,15 @@ from pathlib import Path
 
 import httpx
 import pytest
+from pydantic import BaseModel
 
-from guild import Guild
+from guild import Context, Guild, LLMAgent, Request, Usage, UserProxyAgent, rpc, tool
+from tests.support.guilds import spec_of
 from tests.support.ports import HOST, Port
 from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = str(ROOT / ".tools/llm/model")
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -40,23 +42,73 @@ def base_url():
         port.release()
 
 
+class Parcel(BaseModel):
+    city: str
+    days: int
+
+
+class Where(Request[Parcel]):
+    text: str
+
+
+class Seen(BaseModel):
+    tokens: list[tuple[int, int]] = []
+    looked_up: list[int] = []
+
+
+class Tracker(LLMAgent):
+    state: Seen
+
+    @tool
+    async def track_order(self, number: int, ctx: Context) -> str:
+        """Find where an order is."""
+        self.state.looked_up.append(number)
+        return "The order is in Tromso, and arrives in 6 days."
+
+    @rpc
+    async def where(self, message: Where, ctx: Context) -> Parcel:
+        return await self.complete(ctx, message.text, output=Parcel)
+
+    async def on_usage(self, usage: Usage, ctx: Context) -> None:
+        self.state.tokens.append((usage.prompt_tokens, usage.completion_tokens))
+
+
 @pytest.fixture
-async def alice(base_url, redis_url, monkeypatch, tmp_path):
-    monkeypatch.setenv("LLM_BASE_URL", base_url)
-    monkeypatch.setenv("LLM_MODEL", MODEL)
+async def guild(base_url, redis_url, monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    # So small a model may never stop by itself.
-    limits = "      options: {temperature: 0, max_tokens: 16}\n      timeout: 4m\n      tools:\n"
-    text = (ROOT / "config/assistant.yaml").read_text().replace("      tools:\n", limits)
-    (file := tmp_path / "assistant.yaml").write_text(text.replace("../agents", str(ROOT / "agents")))
-    async with Guild.run(file, redis_url) as guild:
-        yield guild.user("alice")
+
+    def properties(most_tokens):
+        options = {"temperature": 0, "max_tokens": most_tokens}
+        return {"properties": {"model": MODEL, "base_url": base_url, "timeout": "10m", "options": options}}
+
+    spec = spec_of(
+        proxy=(UserProxyAgent, {"properties": {"default_target": "chat", "turn_timeout": "10m"}}),
+        chat=(LLMAgent, properties(10)),
+        tracker=(Tracker, properties(64)),
+    )
+    async with Guild.run(spec, redis_url) as guild:
+        yield guild
+
+
+@pytest.fixture
+def alice(guild):
+    return guild.user("alice")
+
+
+async def test_it_calls_a_tool_and_gives_a_typed_result(guild):
+    try:
+        parcel = await guild.ask("tracker", Where(text="Where is order 1003?"), timeout="15m")
+    finally:
+        print(f"\n{(seen := await guild.state('tracker', expect=Seen))!r}")
+    print(repr(parcel))
+    assert seen.looked_up == [1003]
+    assert parcel == Parcel(city="Tromso", days=6)
 
 
 async def test_it_streams_answers_and_counts_their_tokens(alice, caplog):
     caplog.set_level(logging.INFO, "guild")
     events = alice.events()
-    for question in ("What is the capital of France?", "Where is my order 1003?"):
+    for question in ("What is the capital of France?", "And of Norway?"):
         answer, pieces = await alice.ask(question), []
         while not (event := await anext(events)).ends_turn:
             if event.kind == "chunk":
