@@ -9,7 +9,6 @@ WARRANTY_MONTHS = {"kettle": 12, "espresso machine": 24, "coffee grinder": 12}
 
 
 class Record(BaseModel):
-    replaced: list[int] = []
     tokens: int = 0
 
 
@@ -26,11 +25,8 @@ class Repairs(LLMAgent):
     @tool(approval=["manager"])
     async def send_replacement(self, order_number: int, fault: str, ctx: Context) -> str:
         """Send the customer a new item in the place of a broken one."""
-        if order_number in self.state.replaced:
-            raise Refused("That order was replaced already.")
         order = await ctx.ask("orders", FindOrder(number=order_number), expect=Order)
         parcel = await ctx.step("ship", ship, order.item, ctx.idempotency_key("ship"))
-        self.state.replaced.append(order_number)
         return f"A new {order.item} is on its way, in the parcel {parcel}."
 
     async def on_usage(self, usage: Usage, ctx: Context) -> None:

@@ -17,6 +17,7 @@ agents:
 
   - id: assistant
     class_name: guild.LLMAgent
+    scope: thread
     description: Answers questions about orders, bills and refunds
     properties:
       base_url: "${LLM_BASE_URL:-http://localhost:11434/v1}"
@@ -34,6 +35,7 @@ agents:
 
   - id: repairs
     class_name: repairs.Repairs  # It has two function tools, of which one needs the manager's approval.
+    scope: thread  # A thread that waits for the manager does not hold up the customer's others.
     description: Checks warranties, and replaces things that are broken
     properties:
       base_url: "${LLM_BASE_URL:-http://localhost:11434/v1}"

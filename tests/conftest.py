@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -13,6 +14,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # These frameworks would otherwise contact their makers.
+    os.environ.update(PYDANTIC_AI_NO_VERSION_CHECK="1", OPENAI_AGENTS_DISABLE_TRACING="1")
     # A shell starts a background job with SIGINT ignored, and children inherit that. They do not inherit
     # a handler, so with one in place they can be interrupted as in a terminal.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:

@@ -76,6 +76,12 @@ async def test_nothing_times_out_while_a_person_decides(guild, moves):
     assert await ending(guild.user("ann")) == "done"
 
 
+async def test_timeouts_on_other_shards_pause_too(run_guild):
+    async with run_guild(SPEC.model_copy(update={"shards": 4})) as guild:
+        await answer_after_days(guild, "ask ask! ask ask question")
+        assert await ending(guild.user("ann")) == "done"
+
+
 async def test_the_time_runs_on_afterwards_however_many_were_asked(guild):
     await answer_after_days(guild, "question! hang")
     await guild.advance("1m")

@@ -1,10 +1,6 @@
-import os
-
 import pytest
 
 from tests.builtin.scripted_model import ScriptedModel
-
-os.environ.update(PYDANTIC_AI_NO_VERSION_CHECK="1", OPENAI_AGENTS_DISABLE_TRACING="1")
 
 
 @pytest.fixture

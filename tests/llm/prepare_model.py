@@ -47,7 +47,10 @@ RESPONSE = {
     "fields": {"tool_calls": CALL, "content": {"close_pattern": r"\s*<\|im_end\|>", "content": "text"}},
 }
 
-source, folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])), Path(sys.argv[1])
+source, folder = (
+    Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])),
+    Path(sys.argv[1]),
+)
 tokenizer = AutoTokenizer.from_pretrained(source)
 tokenizer.chat_template, tokenizer.response_template = CHAT, RESPONSE
 tokenizer.save_pretrained(folder)

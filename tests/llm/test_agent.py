@@ -382,7 +382,7 @@ async def test_the_shipped_assistant_hands_off_to_tools_of_which_one_needs_appro
         await guild.user("ann").send("My kettle leaks.")
         await guild.user("manager").answer((await the_question(guild.user("manager"))).id, True)
         assert (await first_turn(guild.user("ann"))).answer == "Sent."
-        assert await guild.state("repairs/ann") == {"replaced": [1001], "tokens": 36}
+        assert await guild.state("repairs/ann") == {"tokens": 36}
     assert [result[:12] for result in model.tool_results()[1:]] == ["12", "A new kettle"]
 
 
