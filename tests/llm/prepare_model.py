@@ -12,21 +12,20 @@ from transformers import AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
-# So small a model calls a tool whenever it has one, so they are listed only until one has answered.
+# So small a model calls a tool whenever it has one, and repeats any call that it sees. So the tools are
+# listed only until one has answered, and it is shown the result without the call.
 CHAT = """\
 {%- set offered = tools and not messages | selectattr("role", "eq", "tool") | list -%}
-{%- for message in messages -%}
+{%- for message in messages if not message.tool_calls -%}
 <|im_start|>{{ "user" if message.role == "tool" else message.role }}
 {% if message.role == "system" and offered -%}
 Call one of these functions to find out what the question asks for.
 <tools>{{ tools | tojson }}</tools>
 Write nothing but the call, in this form:
 <tool_call>[{"name": "the function", "arguments": {"parameter": "value"}}]</tool_call>
-{%- elif message.tool_calls -%}
-<tool_call>{{ message.tool_calls | map(attribute="function") | list | tojson }}</tool_call>
 {%- elif message.role == "tool" -%}
-The function returned: {{ message.content }}
-{{ messages[0].content }}
+{{ message.content }}
+Put these facts into one JSON object, with the properties that the schema names.
 {%- else -%}
 {{ message.content }}
 {%- endif %}<|im_end|>
