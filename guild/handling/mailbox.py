@@ -57,6 +57,8 @@ class Delivery:
     overruled_with: Failure | None = None
     """Set when it is decided from outside that the message ends without being handled."""
     finished: bool = False
+    counted: bool = False
+    """Whether it was counted towards its conversation's budget when a batch was gathered."""
 
     def track(self) -> Progress:
         """From now on, finishing the message removes its progress too."""

@@ -135,7 +135,7 @@ class Run:
         if "ttl" in head and self._expired():
             # Its asker has had a timeout. Nothing was done, so a repeat under the same key may try again.
             return Finished("expired", [lambda batch: batch.free_idempotency_key(head)])
-        if head.get("hops") and (runaway := budget.spend(head)):
+        if head.get("hops") and not delivery.counted and (runaway := budget.spend(head)):
             log = None if budget.reported(head) else self.context().logger
             return failures.give_up(runaway, "runaway", delivery, self.instance.address, log)
         return None

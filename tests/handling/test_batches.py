@@ -9,6 +9,7 @@ from guild import Agent, Context, DefinitionError, Guild, RawMessage, UserProxyA
 from guild.api.operations import admin_of
 from guild.core.blueprint import blueprint_of
 from guild.core.users import ChatRequest
+from guild.handling.undo import is_undoing
 from tests.support.guilds import spec_of
 from tests.support.waiting import eventually
 
@@ -183,3 +184,46 @@ def test_mistakes_in_its_definition_name_the_remedy():
     for cls, remedy in ((NoList, r"list\[YourMessage\]"), (NoSize, r"batch=500")):
         with pytest.raises(DefinitionError, match=remedy):
             blueprint_of(cls)
+
+
+@pytest.mark.parametrize("options", [{"batch": 1}, {"batch": 2}, {"batch": 8}])
+async def test_each_message_counts_once_towards_its_conversations_budget(url, options):
+    class Source(Agent):
+        @event
+        async def go(self, message: Other, ctx: Context) -> None:
+            for value in range(8):
+                await ctx.send("meter/m", Reading(value=value))
+
+    class Meter(Agent):
+        state: Log
+
+        @event(**options)
+        async def take(self, readings: list[Reading], ctx: Context) -> None:
+            if len(readings) > 2:
+                raise ValueError("Its halves are tried.")
+            self.state.batches += [[each.value] for each in readings]
+
+    async with Guild.run(spec_of(settings={"message_budget": 8}, source=Source, meter=Meter), url) as guild:
+        await guild.send("source", Other())
+        await guild.wait_idle()
+        assert (await batches(guild), await guild.dead_letters()) == ([[value] for value in range(8)], [])
+
+
+async def test_what_a_batch_of_compensations_sends_is_still_part_of_an_undo(url):
+    class Failing(Agent):
+        @event(retries=0)
+        async def go(self, message: Other, ctx: Context) -> None:
+            for value in range(2):
+                await ctx.compensate("meter/m", Reading(value=value))
+            raise ValueError("It is undone.")
+
+    seen = []
+
+    async def note(values, ctx):
+        seen.append((values, is_undoing({"conv": ctx.conversation_id})))
+
+    spec = spec_of(failing=Failing, meter=meter(note, match=lambda *_: True), sink=Sink)
+    async with Guild.run(spec, url) as guild:
+        await guild.send("failing", Other())
+        await guild.wait_idle()
+    assert seen == [([1, 0], True)]

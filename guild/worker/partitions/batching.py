@@ -15,6 +15,7 @@ from guild.core.ids import derive_id
 from guild.handling.dispatch import choose
 from guild.handling.interfaces import Services
 from guild.handling.mailbox import Bundle, Delivery, Mailbox
+from guild.handling.undo import COMPENSATION, is_undoing
 
 _ONLY_ALONE = frozenset(("reply", "control", "move", "ttl", "re"))
 
@@ -50,16 +51,17 @@ class Batcher:
             handler = handler or taker
             if taker.function is not handler.function or len(members) >= handler.mark.batch:
                 break
-            if each.head.get("hops") and services.budget.spend(each.head):
+            if each.head.get("hops") and not each.counted and services.budget.spend(each.head):
                 break
+            each.counted = True
             members.append(each)
             messages.append(message)
         if handler is None or len(members) < 2:
             self._suspects = max(self._suspects - 1, 0)
             return None
-        last = members[-1]
+        last, head = members[-1], _joint_head(members)
         return Bundle(
-            last.entry_id, last.key, _joint_head(members), b"", members=members, call=(handler, messages)
+            last.entry_id, last.key, head, b"", counted=True, members=members, call=(handler, messages)
         )
 
     def note(self, bundle: Bundle, *, succeeded: bool) -> None:
@@ -86,6 +88,7 @@ def _joint_head(members: list[Delivery]) -> Head:
     head = members[-1].head.copy()
     head["hops"] = max([each.head.get("hops", 0) for each in members])
     if any(each.head["conv"] != head["conv"] for each in members):
-        head["conv"] = derive_id(f"{head['id']} batch")
+        undoing = any(is_undoing(each.head) for each in members)
+        head["conv"] = (COMPENSATION if undoing else "") + derive_id(f"{head['id']} batch")
         head.pop("spell", None)
     return head
