@@ -87,6 +87,34 @@ async def test_a_forgotten_watchdog_does_not_cancel_the_next_message(url):
         assert await notes(guild, "main") == ["careless 1", "next 1"]
 
 
+@pytest.mark.parametrize("in_step", [False, True])
+async def test_a_task_that_is_left_behind_cannot_cancel_the_next_message(url, in_step, monkeypatch):
+    monkeypatch.setattr("guild.worker.partitions.instance._BURST_SECONDS", 60)
+    next_began = asyncio.get_running_loop().create_future()
+
+    async def set_watchdog():
+        async def watch(task):
+            await next_began
+            task.cancel()
+
+        watchdogs.append(asyncio.create_task(watch(asyncio.current_task())))
+
+    watchdogs = []
+
+    async def script(state, message, ctx):
+        if message.text == "careless":
+            await (ctx.step("careless", set_watchdog) if in_step else set_watchdog())
+        elif not next_began.done():
+            next_began.set_result(None)
+            await asyncio.wait(watchdogs)
+        state.texts.append(f"{message.text} {ctx.attempt}")
+
+    async with Guild.run(guild_of(script), url) as guild:
+        await asyncio.gather(*(guild.send("main", Go(text=text)) for text in ("careless", "next")))
+        await guild.wait_idle()
+        assert await notes(guild, "main") == ["careless 1", "next 1"]
+
+
 async def test_the_event_loop_is_as_it_was_while_no_handler_can_run(url):
     async def script(state, message, ctx):
         await asyncio.gather(ctx.ask("peer", Note()), ctx.wait_for(Resume))

@@ -174,7 +174,9 @@ class Instance:
         burst = _CHILD_BURST_SECONDS if self._shared.hosting.spec.command else _BURST_SECONDS
         until, user = started + burst, None
         for count in range(_BURST_MESSAGES):
-            if not mailbox or self.inbox.paused:
+            if self.inbox.paused:
+                return False  # A handover may be waiting for this task to end.
+            if not mailbox:
                 break
             if isinstance(first := mailbox[0], bytes):
                 await self.inbox.refill(mailbox, has_room=min(self._shared.read_ahead.room()) > 0)
@@ -205,6 +207,7 @@ class Instance:
             if (
                 run.life.failing
                 or handlers.used
+                or (run.checkpoints and run.checkpoints.step_names)  # What a step starts is not watched.
                 or handlers.root.cancelling()
                 or not _is_unchanged(clean_context)
             ):
