@@ -5,8 +5,9 @@ from itertools import count, islice
 
 import pytest
 
-from guild import BrokerError, Guild, GuildBuilder, GuildError, InvalidValue, NotFound
+from guild import AgentId, BrokerError, Guild, GuildBuilder, GuildError, InvalidValue, NotFound, RawMessage
 from guild.admin.backup import back_up, restore_from
+from guild.client.calls import Call
 from guild.core.directory import WorkerInfo
 from guild.streams.backup import export
 from guild.streams.backup import file as backup_file
@@ -18,8 +19,9 @@ from tests.released.format_1 import outside, sample, script
 from tests.released.format_1.agents import Accept
 from tests.support.guilds import spec_of
 from tests.support.processes import Processes, run_guild
-from tests.support.scripted import Go, Resume, guild_of, notes, parked
+from tests.support.scripted import Go, Resume, guild_of, notes, parked, scripted
 from tests.support.servers import RedisServer
+from tests.support.shards import key_in
 from tests.support.topologies import Cluster, SentinelSet
 from tests.support.waiting import eventually
 
@@ -99,6 +101,49 @@ async def test_a_guild_in_the_middle_of_everything_goes_on_at_another_server(red
             assert (await guild.state("trader/seller"))["moves"] == ["request", "offer", "accept"]
             assert await guild.state("account/dave") == {"deposits": [-1]}
             assert await script.endings(guild, before) == script.ENDINGS
+
+
+async def test_a_kept_answer_survives_two_changes_of_the_number_of_shards(redis_url, redis_server, file):
+    runs = count()
+
+    async def script(state, message, ctx):
+        return next(runs)
+
+    for shards, following in ((1, 3), (3, 2), (2, None)):
+        async with Guild.run(spec_of(shards=shards, main=scripted(script)), redis_url) as guild:
+            assert await guild.ask("main", Go(), idempotency_key="once") == 0
+        if following:
+            await back_up("test", file, redis_url)
+            redis_server.call("FLUSHALL")
+            await restore_from(file, redis_url, following)
+
+
+async def test_an_open_call_gets_its_outcome_in_its_users_new_shard(redis_url, redis_server, file):
+    async def script(state, message, ctx):
+        return "done"
+
+    user = key_in(1)
+    async with Guild.connect(spec_of(shards=1, main=scripted(script)), redis_url) as guild:
+        await Call(guild.user(user), "ticket").send(AgentId("main", "default"), RawMessage("Go", {}), 3600)
+    await back_up("test", file, redis_url)
+    redis_server.call("FLUSHALL")
+    await restore_from(file, redis_url, 3)
+    async with Guild.run(spec_of(shards=3, main=scripted(script)), redis_url) as guild, asyncio.timeout(10):
+        outcome, _ = await anext(Call(guild.user(user), "ticket").events("0"))
+    assert outcome.body == b'"done"'
+
+
+async def test_a_mirror_that_is_behind_brings_no_removed_agent_back(redis_url, redis_server, file):
+    mirror = Keys("relay", 1, 2).directory
+    async with Guild.connect(spec_of(id="relay", shards=2, first=First, last=Last), redis_url) as guild:
+        described = redis_server.call("HGET", mirror, "last")
+        await guild.remove("last")
+    redis_server.call("HSET", mirror, "last", described)
+    await back_up("relay", file, redis_url)
+    redis_server.call("FLUSHALL")
+    await restore_from(file, redis_url, 3)
+    async with Guild.connect("relay", redis_url) as guild:
+        assert [agent.id for agent in await guild.directory()] == ["first"]
 
 
 async def test_a_parked_handler_is_finished_by_the_right_code_behind_sentinels(redis_url, file):

@@ -58,6 +58,7 @@ class _Dealer:
         self._delayed: Counter[tuple[int, bytes]] = Counter()
         self._counts: Counter[bytes] = Counter()
         self._epochs: dict[bytes, int] = {}
+        self._last_kept = b""
 
     def notice(self, record: Record) -> None:
         """Sees every record before the first is dealt."""
@@ -72,6 +73,12 @@ class _Dealer:
         sort = name.partition(b":")[0]
         if sort == b"handled" or (sort in _MERGED and kind in (b"last-id", b"emptied")):
             return
+        if sort == b"directory" and source:  # A mirror may be behind.
+            return
+        if sort == b"kept" and kind != b"expiry":  # An earlier change left a copy in every shard.
+            if kind != b"entry" or name == self._last_kept:
+                return
+            self._last_kept = name
         if kind == b"expiry":  # It does nothing where the key is missing.
             yield from ((shard, record) for shard in self._everywhere)
         elif sort in _MERGED:
@@ -177,6 +184,8 @@ class _Dealer:
                 return self._journals.get(journal.encode(), 0)
             case {"kind": "outcome", "cause": {"sender": sender}}:
                 return shard_of_address(sender, self._after)
+            case {"kind": "outcome", "cause": {"user": user}}:  # A client's call in that user's name.
+                return self._of_key(user)
             case {"kind": "session", "session": session}:
                 return self._sessions.get(session.encode(), 0)
             case {"kind": "tick" | "cron"}:
