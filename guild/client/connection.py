@@ -80,6 +80,11 @@ class Connection:
         if self._crossings:
             await self._crossings.flush_all(self.keys.shard)
 
+    async def bring_in(self) -> None:
+        """Have this shard catch up with what all the others have committed."""
+        if self._crossings:
+            await self._crossings.bring_in(self.keys.shard)
+
     def write_after(self, read: asyncio.Future[Any]) -> None:
         """Write nothing more until this read is done. If this shard is down, the others wait only briefly."""
         self.writer.after(read)

@@ -1,7 +1,7 @@
 """What a client does about the writes that it leaves in an outbox, such as a publish to other shards.
 
 It carries them itself, so that they have arrived when its call returns, even with no worker running. If the
-target is down, the call returns all the same, and the client's later writes to that shard go after them.
+target is down, the call returns all the same, and the client's later messages to that shard go after them.
 """
 
 import asyncio
@@ -49,6 +49,12 @@ class Crossings:
     async def flush_all(self, source: int) -> None:
         """Pass on what the shard's handlers have committed so far, too."""
         await self.flush(source, (await outboxes.sizes(self._shards[source])).by_target)
+
+    async def bring_in(self, target: int) -> None:
+        """Carry all that the other shards hold for this one. It raises if any of them is down."""
+        for source in range(len(self._shards)):
+            if source != target:
+                await self._carry(source, target)
 
     async def clear_the_way(self, target: int) -> None:
         """Carry this client's earlier writes to a shard, so that its next one cannot overtake them."""

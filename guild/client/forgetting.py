@@ -141,6 +141,7 @@ async def _remove_traces(connection: Connection, user: str) -> None:
     """Remove what names the user from one shard's timers, logs and kept answers."""
     keys, submit = connection.keys, connection.writer.submit
     await connection.flush()
+    await connection.catalog.refresh()
     own = {agent.id for agent in connection.catalog.directory if agent.scope != "shared" or agent.proxy}
 
     def is_own(agent: str, key: str) -> bool:

@@ -264,6 +264,7 @@ class User(_Chat):
 
     async def forget(self) -> None:
         """Cancel this user's turns, and remove all that is kept for them, their instances' state too."""
+        await self._connection.bring_in()
         threads = [each.id for each in await self.threads()]
         await asyncio.gather(self.cancel(), *(self.thread(each).cancel() for each in threads))
         await forgetting.forget(self._connection, self.id, threads)

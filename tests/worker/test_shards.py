@@ -320,3 +320,18 @@ async def test_a_users_turn_crosses_no_shard(redis_url, redis_server):
         for shard in range(3):
             assert (await guild.user(key_in(shard)).thread("t").ask("hello")).text == "hello"
     assert redis_server.call("KEYS", "*:outbox:*") == []
+
+
+async def test_forget_takes_what_was_on_its_way_to_the_users_shard(redis_url, redis_server):
+    user, marks = key_in(1), Keys("test", 1, 3).marks
+    proxy = (UserProxyAgent, {"properties": {"default_target": "keeper"}})
+    spec = spec_of(shards=3, proxy=proxy, passer=Passer, keeper=(Keeper, {"scope": "user"}))
+    async with Guild.run(spec, redis_url, shards=[0]) as guild:
+        redis_server.call("SET", marks, "wrong")
+        await guild.send(f"passer/{key_in(0)}", Pass(to=f"keeper/{user}", numbers=[1]))
+        await eventually(lambda: redis_server.call("XLEN", Keys("test").outbox(1)))
+    redis_server.call("DEL", marks)
+    async with Guild.run(spec, redis_url, shards=[1]) as guild:
+        await guild.user(user).forget()
+        await guild.wait_idle()
+        assert await guild.state(f"keeper/{user}") is None
