@@ -1,7 +1,7 @@
 """A worker's part in one shard. Whenever its tenure there fails, it starts a new one."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from guild.outbound.catalog import Catalog
@@ -29,7 +29,8 @@ class ShardWorker:
     def healthy(self) -> bool:
         return self.working.is_set() and bool(self.tenure and self.tenure.healthy)
 
-    async def run(self, stopping: asyncio.Event) -> None:
+    async def run(self, stopping: asyncio.Event, outlives: Collection[asyncio.Task[None]] = ()) -> None:
+        """When it stops, it stays on the roster until the tasks that it `outlives` have ended."""
         while not stopping.is_set():
             connecting = asyncio.create_task(self._connect())
             try:
@@ -40,7 +41,7 @@ class ShardWorker:
             if connecting.cancelled():
                 return
             tenure = Tenure(self._commons, self._hostings, self._log, *connecting.result())
-            error = await self._serve(tenure, stopping)
+            error = await self._serve(tenure, stopping, outlives)
             if error and not isinstance(error, ServerChanged):
                 self._log.error("The worker cannot go on", exc_info=error)
                 raise error
@@ -78,7 +79,9 @@ class ShardWorker:
         finally:
             await broker.close()
 
-    async def _serve(self, tenure: Tenure, stopping: asyncio.Event) -> BaseException | None:
+    async def _serve(
+        self, tenure: Tenure, stopping: asyncio.Event, outlives: Collection[asyncio.Task[None]]
+    ) -> BaseException | None:
         """Returns what ended the tenure, or None if the worker was told to stop."""
         self.tenure, leaving, failed = tenure, True, tenure.tasks.failed
         try:
@@ -89,6 +92,8 @@ class ShardWorker:
                 await first_of(failed, stopping)
                 if not failed.done():
                     await first_of(tenure.tasks.spawn(tenure.leave()), failed)
+                    for task in outlives:
+                        await first_of(task, failed)
             error = failed.result() if failed.done() else None
             leaving = stopping.is_set() or not isinstance(error, ServerChanged)
             return error

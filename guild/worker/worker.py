@@ -97,7 +97,11 @@ class Worker:
 
     async def _run(self) -> None:
         """What ends the worker's part in one shard ends the others too."""
-        parts = [asyncio.create_task(part.run(self._stopping), name="guild-shard") for part in self._parts]
+        first, *others = self._parts
+        parts = [asyncio.create_task(part.run(self._stopping), name="guild-shard") for part in others]
+        # The steps of every shard hold their permits through the first.
+        outlives = tuple(parts) if self.spec.limits else ()
+        parts.insert(0, asyncio.create_task(first.run(self._stopping, outlives), name="guild-shard"))
         try:
             ended, _ = await asyncio.wait(parts, return_when=asyncio.FIRST_EXCEPTION)
         finally:

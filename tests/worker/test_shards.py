@@ -335,3 +335,37 @@ async def test_forget_takes_what_was_on_its_way_to_the_users_shard(redis_url, re
         await guild.user(user).forget()
         await guild.wait_idle()
         assert await guild.state(f"keeper/{user}") is None
+
+
+async def test_a_worker_that_is_stopping_keeps_its_permits_until_its_steps_end(redis_url, redis_server):
+    running, go_on = [], asyncio.Event()
+
+    async def work(number):
+        running.append(number)
+        await go_on.wait()
+
+    class Slow(Agent):
+        @event
+        async def limited(self, message: Number, ctx: Context) -> None:
+            await ctx.step("work", work, message.number, limit="bank")
+
+    async def has_reached_the_limit():
+        return len(running) > 1 or (await admin_of(other).status()).limits[0].waiting
+
+    spec = spec_of(shards=3, slow=Slow)
+    spec = type(spec).model_validate({**dict(spec), "limits": {"bank": {"concurrency": 1}}})
+    async with (
+        Guild.run(spec, redis_url, shards=[1]) as guild,
+        Guild.run(spec, redis_url, shards=[2]) as other,
+    ):
+        await guild.send(f"slow/{key_in(1)}", Number(number=1))
+        await eventually(lambda: running)
+        stopping = asyncio.create_task(guild._worker.stop())
+        await eventually(lambda: guild._worker.tenures[0]._leases._handovers.leaving)
+        await other.send(f"slow/{key_in(2)}", Number(number=2))
+        await eventually(has_reached_the_limit)
+        seen = list(running)
+        go_on.set()
+        await stopping
+        await other.wait_idle()
+    assert (seen, running) == ([1], [1, 2])
