@@ -140,7 +140,7 @@ class QueuedWriter:
     async def _write(self, writes: list[_Write]) -> None:
         """Settle the batch's writes, or as many from its start as fit in one call."""
         fresh = False
-        if self._crossings:
+        if self._crossings and writes[0].identity:
             await self._crossings.clear_the_way(self._broker.keys.shard)
         while writes := [write for write in writes if write.pending]:
             batch, version = self._new_batch(), self._catalog.version
@@ -214,7 +214,6 @@ class QueuedWriter:
                     advice = f"The message may have arrived. Repeat the call with idempotency_key={key!r}."
                     settle(write.future, SendUncertain(f"{error} {advice}", key))
             writer.start_afresh()
-            self._flush(batch)
             raise Unavailable(str(error)) from None
 
     def _refuse_users_of(self, key: str, writes: list[_Write], error: BrokerError) -> None:

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 from functools import partial
+from time import monotonic
 from typing import Generic, NamedTuple, TypeVar
 
 from guild.core.errors import BrokerError, GuildError, NotFound, Overloaded
@@ -20,7 +21,7 @@ from guild.core.log import get_logger
 from guild.core.settings import Settings
 from guild.outbound.batch import Batch
 from guild.outbound.catalog import Catalog
-from guild.outbound.forwarding import Call, ShardedBatch, read_calls
+from guild.outbound.forwarding import ShardedBatch, read_calls
 from guild.streams.commands import outboxes
 from guild.streams.connect.refusals import wrong_type
 from guild.streams.link import Link
@@ -38,13 +39,15 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 class _Parcel(NamedTuple):
     source: int
     mark_before: str
-    mark_after: str
-    calls: list[Call]
+    page: outboxes.Page
+    collected_at: float
 
     def write(self, batch: Batch) -> str:
-        with batch.if_marked(self.source, self.mark_before, self.mark_after) as guard:
-            for method, args in self.calls:
-                method(batch, *args)
+        carried_ms = int((monotonic() - self.collected_at) * 1000)
+        with batch.if_marked(self.source, self.mark_before, self.page.mark) as guard:
+            for waited_ms, entry in self.page.entries:
+                for method, args in read_calls(entry, waited_ms + carried_ms):
+                    method(batch, *args)
         return str(guard)
 
 
@@ -60,8 +63,12 @@ class Courier:
         settings: Settings,
         batch_class: type[Batch] | None = None,
         on_applied: Callable[[Batch, list[str]], None] | None = None,
+        *,
+        perseveres: bool = False,
     ) -> None:
-        self.writers = [Writer(broker, broker.link(), _WRITER_TTL_MS) for broker in shards]
+        """If it `perseveres`, it builds each try anew, so that an outage counts towards deadlines."""
+        links = [broker.link(patience=0) if perseveres else broker.link() for broker in shards]
+        self.writers = [Writer(*each, _WRITER_TTL_MS) for each in zip(shards, links, strict=True)]
         self._shards = shards
         self._replicas = settings.wait_replicas
         self._batch_class = batch_class or ShardedBatch
@@ -82,8 +89,7 @@ class Courier:
                 if not page.entries:
                     return found
                 found = True
-                calls = [call for waited_ms, entry in page.entries for call in read_calls(entry, waited_ms)]
-                self._marks[pair] = await self._targets[target].call(_Parcel(source, mark, page.mark, calls))
+                self._marks[pair] = await self._targets[target].call(_Parcel(source, mark, page, monotonic()))
                 if self._marks[pair] == page.mark and not page.more:
                     return True
 
@@ -93,7 +99,7 @@ class Courier:
             await self.carry(source, target)
 
     async def persevere(self, source: int, target: int) -> bool:
-        """Like `carry`, and it waits out a target that is full, broken or without its replicas."""
+        """Like `carry`, and it waits out a target that is down, full, broken or without its replicas."""
         pause = 0.0
         while True:
             try:
@@ -133,9 +139,7 @@ class Courier:
                 if self._on_applied:
                     self._on_applied(batch, details)
                 found = dict(detail.split("=") for detail in details if "=" in detail)
-                return [
-                    found.get(guard, each.mark_after) for guard, each in zip(guards, parcels, strict=True)
-                ]
+                return [found.get(guard, each.page.mark) for guard, each in zip(guards, parcels, strict=True)]
             if status != "wrongtype":
                 await catalog.refresh()
             elif keys.agent_of_inbox(details[0]) and details[0] not in broken:

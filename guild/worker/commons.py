@@ -29,8 +29,8 @@ class Commons:
         """By which a tenure reaches the shards other than its own."""
         self.courier: Courier | None = None
         if len(shards) > 1:
-            watching = (observer.batch_class, observer.committed) if observer else ()
-            self.courier = Courier(self.shards, settings, *watching)
+            watching = (observer.batch_class, observer.committed) if observer else (None, None)
+            self.courier = Courier(self.shards, settings, *watching, perseveres=True)
         self.limiter = Limiter(spec.limits)
         self.budget = Budget(settings)
         self.waiters = LoadedWaiters(settings.max_loaded_waiting)

@@ -12,6 +12,8 @@ from guild.streams.link import ServerChanged
 from guild.worker.commons import Commons
 from guild.worker.tenure import Tenure
 
+_LOOK_EVERY = 0.1
+
 
 class ShardWorker:
     def __init__(self, commons: Commons, broker: Broker, hostings: Mapping[str, Hosting]) -> None:
@@ -50,9 +52,13 @@ class ShardWorker:
                 await asyncio.sleep(0.05)
 
     async def take_up_changes(self) -> None:
-        await self.working.wait()
-        assert self.tenure
-        await asyncio.wait([self.tenure.tasks.spawn(self.tenure.take_up_changes())])
+        """Only the first shard is waited for while it is away. Any other catches up when it is back."""
+        if self._is_first:
+            await self.working.wait()
+        if self.tenure and self.working.is_set():
+            taking_up = self.tenure.tasks.spawn(self.tenure.take_up_changes())
+            while not taking_up.done() and (self._is_first or self.healthy):
+                await asyncio.wait([taking_up], timeout=_LOOK_EVERY)
 
     async def _connect(self) -> tuple[Broker, str]:
         """Make sure that the guild is declared, and return a broker that is pinned to that server."""

@@ -6,12 +6,13 @@ from contextlib import asynccontextmanager
 import pytest
 from pydantic import BaseModel
 
-from guild import Agent, Context, Guild, event
+from guild import Agent, Context, Guild, RemoteError, SendUncertain, event
 from guild.api.operations import admin_of
 from guild.streams.keys import Keys
 from guild.telemetry import metrics
 from tests.faults.agents.relay import Last, Numbered
 from tests.support.guilds import spec_of
+from tests.support.scripted import Go, scripted
 from tests.support.shards import key_in
 from tests.support.topologies import Cluster
 from tests.support.waiting import eventually
@@ -127,3 +128,59 @@ async def test_a_process_has_a_fixed_number_of_connections_at_each_node(cluster,
         return [len(node.call("CLIENT", "LIST").splitlines()) for node in cluster.nodes]
 
     assert max(await connections_after(5)) <= 12
+
+
+async def test_a_request_that_timed_out_on_its_way_to_a_shard_never_starts(cluster):
+    started = []
+
+    async def script(state, message, ctx):
+        if message.text == "ask":
+            await ctx.ask(f"main/{key_in(2)}", Go(text="late"), timeout=0.3)
+        else:
+            started.append(message.text)
+
+    for node in cluster.nodes:
+        node.call("FLUSHALL")
+    async with Guild.run(spec_of(shards=3, main=scripted(script)), cluster.url) as guild:
+        async with moving(cluster, KEYS[2]):
+            with pytest.raises(RemoteError, match="Waited"):
+                await guild.ask(f"main/{key_in(1)}", Go(text="ask"))
+        await guild.wait_idle(PATIENCE)
+    assert started == []
+
+
+def with_topic(cluster, **settings):
+    """A guild that Redis does not have yet, and a topic whose events cross from shard 0 to shard 1."""
+    for node in cluster.nodes:
+        node.call("FLUSHALL")
+    spec = spec_of(shards=3, settings=settings, last=(Last, {"topics": [key_in(0)]}))
+    return spec, f"{key_in(0)}/{key_in(1)}"
+
+
+async def test_a_publish_that_got_no_reply_holds_up_no_other_shard(cluster):
+    spec, topic = with_topic(cluster, redis_timeout=0.5, send_timeout=0.1)
+    async with Guild.connect(spec, cluster.url) as client:
+        (node := cluster.owner(KEYS[0].prefix)).call("CLIENT", "PAUSE", 60_000, "WRITE")
+        try:
+            with pytest.raises(SendUncertain):
+                await client.publish(topic, Numbered(number=0))
+            await client.send(f"last/{key_in(1)}", Numbered(number=0))
+        finally:
+            node.call("CLIENT", "UNPAUSE")
+
+
+async def test_a_cancel_reaches_a_full_shard_that_a_publish_waits_for(cluster):
+    spec, topic = with_topic(cluster)
+    async with Guild.connect(spec, cluster.url) as client, full(cluster, KEYS[1]):
+        conversation = (await client.publish(topic, Numbered(number=0))).conversation_id
+        await client.cancel(conversation)
+        assert cluster.owner(KEYS[1].prefix).call("ZSCORE", KEYS[1].cancelled, conversation)
+
+
+async def test_an_agent_can_be_added_while_a_shard_other_than_the_first_is_away(cluster, guild):
+    async with moving(cluster, KEYS[2]), asyncio.timeout(15):
+        await guild.register("added", Last)
+        await guild.send(f"added/{key_in(1)}", Numbered(number=0))
+        await eventually(lambda: guild.state(f"added/{key_in(1)}"))
+    await guild.send(f"added/{key_in(2)}", Numbered(number=0))
+    await eventually(lambda: guild.state(f"added/{key_in(2)}"), PATIENCE)
