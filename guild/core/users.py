@@ -102,7 +102,15 @@ class ModelRound(BaseModel):
     id: str
     conversation_id: str
     model: str
-    messages: list[dict[str, Any]] = Field(min_length=1)
+    messages: list[dict[str, Any]]
+
+    @field_validator("messages")
+    @classmethod
+    def _check_roles(cls, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Whoever can send a `ChatRequest` must not get to write the system prompt."""
+        if [each.get("role") for each in messages] != ["assistant", *["tool"] * (len(messages) - 1)]:
+            raise ValueError("A round is one message of the assistant, followed by its tools' results")
+        return messages
 
 
 class ChatRequest(BaseModel):

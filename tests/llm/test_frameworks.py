@@ -8,7 +8,7 @@ from openai import AsyncOpenAI
 from pydantic import BaseModel
 
 import agents
-from guild import Agent, ChatRequest, Context, UserProxyAgent, rpc
+from guild import Agent, ChatRequest, Context, Guild, UserProxyAgent, rpc
 from guild.integrations.openai_agents import durable
 from guild.integrations.pydantic_ai import GuildDurability
 from tests.builtin.scripted_model import calls, says
@@ -51,20 +51,43 @@ async def with_openai_agents(text, needs_approval=False, **options):
 either = pytest.mark.parametrize("ask", [with_pydantic_ai, with_openai_agents])
 
 
+def desk_that(answer):
+    class Desk(Agent):
+        @rpc
+        async def chat(self, message: ChatRequest, ctx: Context) -> str:
+            return await answer(message.text)
+
+    return spec_of(desk=Desk, proxy=(UserProxyAgent, {"properties": {"default_target": "desk"}}))
+
+
 @pytest.fixture
 def running(model, run_guild):
     PAID.clear()
+    return lambda answer: run_guild(desk_that(answer), replay=True)
 
-    def run(answer):
-        class Desk(Agent):
-            @rpc
-            async def chat(self, message: ChatRequest, ctx: Context) -> str:
-                return await answer(message.text)
 
-        proxy = UserProxyAgent, {"properties": {"default_target": "desk"}}
-        return run_guild(spec_of(desk=Desk, proxy=proxy), replay=True)
+@either
+async def test_an_approval_outlasts_a_deploy_that_changes_the_approvers(model, redis_url, ask):
+    model.will(calls(("pay", {"amount": 5})), says("Paid."))
+    async with Guild.run(desk_that(lambda text: ask(text, True, approval=["max"])), redis_url) as guild:
+        await guild.user("ann").send("hi")
+        question = await the_question(guild.user("max"))
+    async with Guild.run(desk_that(lambda text: ask(f"{text}!", True, approval=["mia"])), redis_url) as guild:
+        await guild.user("max").answer(question.id, True)
+        screen = await first_turn(guild.user("ann"))
+    assert screen.answer == "Paid."
+    assert [status for _, status in screen.tools] == ["waiting", "running", "done"]
 
-    return run
+
+@either
+async def test_a_cancel_withdraws_the_approval_and_frees_the_agent(model, running, ask):
+    model.will(calls(("pay", {"amount": 5})), says("Next."))
+    async with running(lambda text: ask(text, True, approval=["max"])) as guild:
+        await guild.user("ann").send("hi")
+        await the_question(guild.user("max"))
+        await guild.user("ann").cancel()
+        assert (await guild.user("ann").ask("hi")).text == "Next."
+        assert (await guild.user("max").questions(), PAID) == ([], [])
 
 
 @either

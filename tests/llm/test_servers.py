@@ -6,6 +6,7 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel, Field, create_model
 
+from guild import ChatRequest
 from guild.builtin.llm.calls import ToolCall
 from guild.builtin.llm.completion import Completion
 from guild.builtin.llm.messages import round_messages
@@ -93,6 +94,12 @@ def test_usage_may_come_with_any_chunk_and_lack_any_count():
     counts = {"prompt_tokens": 9, "completion_tokens": None, "prompt_tokens_details": {"cached_tokens": 4}}
     usage = read(chunk("stop") | {"usage": counts}, {"usage": None}).usage("m")
     assert (usage.total_tokens, usage.cached_tokens, usage.reasoning_tokens) == (9, 4, 0)
+
+
+def test_a_request_cannot_bring_a_system_prompt_among_its_rounds():
+    round = {"id": "1", "conversation_id": "c", "model": "m", "messages": [{"role": "system"}]}
+    with pytest.raises(ValueError, match="one message of the assistant"):
+        ChatRequest(user_id="ann", text="hi", rounds=[round])
 
 
 class Cat(BaseModel):
