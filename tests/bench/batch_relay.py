@@ -1,7 +1,7 @@
 """The relay with a batch handler. The release has none, so its worker could not import this."""
 
 from guild import Agent, event
-from tests.bench.contender import Tally
+from tests.bench.contender import Tally, note_start
 from tests.bench.workload import BATCH, Order
 
 
@@ -10,6 +10,7 @@ class BatchRelay(Agent):
 
     @event(batch=BATCH)
     async def relay(self, messages: list[Order], ctx):
+        note_start()
         for message in messages:
             self.state.count += 1
             self.state.total += message.number

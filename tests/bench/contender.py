@@ -5,6 +5,8 @@ The release's worker imports this too, so an agent that needs a newer feature go
 
 import asyncio
 import sys
+import time
+from functools import cache
 
 import uvloop
 from pydantic import BaseModel
@@ -24,6 +26,12 @@ from tests.bench.workload import (
 )
 
 
+@cache
+def note_start():
+    """Tells the rig, once, how much CPU time the worker used before its first message."""
+    print(time.process_time(), flush=True)
+
+
 class Tally(BaseModel):
     count: int = 0
     total: int = 0
@@ -34,6 +42,7 @@ class Relay(Agent):
 
     @event
     async def relay(self, message: Order, ctx):
+        note_start()
         self.state.count += 1
         self.state.total += message.number
         await ctx.publish("out", message)
@@ -42,6 +51,7 @@ class Relay(Agent):
 class Sleeper(Relay):
     @event
     async def relay(self, message: Order, ctx):
+        note_start()
         await asyncio.sleep(0.1)
         await super().relay(message, ctx)
 
@@ -49,6 +59,7 @@ class Sleeper(Relay):
 class Stepper(Relay):
     @event
     async def relay(self, message: Order, ctx):
+        note_start()
         for name in STEPS:
             assert await ctx.step(name, double, message.number) == 2 * message.number
         await super().relay(message, ctx)
@@ -62,6 +73,7 @@ class Passer(Agent):
 
     @event
     async def relay(self, message: Order, ctx):
+        note_start()
         self.state.count += 1
         self.state.total += message.number
         await ctx.send(f"ledger/{(message.number + self.stride) % KEYS}", message)

@@ -34,15 +34,12 @@ class Rig:
         count = int(count * self.scale)
         self.declare(agent, **fields)
         self.fill(count, keys)
-
-        def done():
-            return int(self.redis.hget(PREFIX + "counts", "main:ok") or 0)
-
-        with GuildProcess.worker(self.file, url=self.server.url, cwd=code) as worker:
-            # Its CPU time counts from here. By its first result, it has begun on many more messages.
-            before, left = cpu_seconds(worker.pid), count - done()
-            figures = self._drain(done, count, worker)
-            figures["worker_us"] = (cpu_seconds(worker.pid) - before) / left * 1e6
+        with GuildProcess.worker(self.file, url=self.server.url, cwd=code, ready=False) as worker:
+            figures = self._drain(
+                lambda: int(self.redis.hget(PREFIX + "counts", "main:ok") or 0), count, worker
+            )
+            if "command" not in fields:
+                figures["worker_us"] = handling_seconds(worker) / count * 1e6
             figures["mb"] = memory_mb(worker.pid, "VmHWM")
         states = [
             json.loads(state)
@@ -194,7 +191,7 @@ class Rig:
     def _idle(self, pid, start_time):
         time.sleep(1)
         before, started = cpu_seconds(pid), time.perf_counter()
-        time.sleep(self.seconds * 2)
+        time.sleep(self.seconds * 4)
         cpu = (cpu_seconds(pid) - before) / (time.perf_counter() - started)
         return {"mb": memory_mb(pid, "VmRSS"), "cpu": cpu * 100, "start": start_time}
 
@@ -218,6 +215,11 @@ def memory_mb(pid, field):
 def cpu_seconds(pid):
     """By the clock that `clock_getcpuclockid` gives, since /proc counts only in steps of 10 ms."""
     return time.clock_gettime(~pid << 3 | 2)
+
+
+def handling_seconds(worker):
+    """Its CPU time since its first handler began. By its first result, it has begun on thousands more."""
+    return cpu_seconds(worker.pid) - float(worker.stdout)
 
 
 def redis_cpu_seconds(client):

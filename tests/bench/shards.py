@@ -14,7 +14,7 @@ from collections import defaultdict
 
 from guild.core.shards import shard_of
 from guild.streams.keys import Keys
-from tests.bench.rig import CONTENDER, Rig, cpu_seconds, redis_cpu_seconds
+from tests.bench.rig import CONTENDER, Rig, handling_seconds, redis_cpu_seconds
 from tests.bench.workload import KEYS
 from tests.support.processes import GuildProcess
 from tests.support.servers import RedisServer
@@ -37,10 +37,9 @@ def share_crossing(shards, route):
 
 
 def drain(rig, shards, count):
-    """Run a worker until the ledgers have every message, and return its CPU time since it was ready."""
+    """Run a worker until the ledgers have every message, and return its CPU time."""
     counts = [Keys("bench", shard, shards).counts for shard in range(shards)]
     with GuildProcess.worker(rig.file, url=rig.server.url) as worker:
-        before = cpu_seconds(worker.pid)
 
         def ended():
             return (
@@ -49,7 +48,7 @@ def drain(rig, shards, count):
 
         wait_until(ended, timeout=900, interval=0.2)  # Seldom, since Redis's time for this counts too.
         assert worker.alive, "The worker has ended."
-        return cpu_seconds(worker.pid) - before
+        return handling_seconds(worker)
 
 
 def check(clients, route, count):
