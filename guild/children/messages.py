@@ -7,10 +7,9 @@ from typing import Any
 
 import orjson
 from pydantic import RootModel, model_validator
-from pydantic_core import to_json
 
 from guild.children.protocol import JsonSchema
-from guild.core.codec import SelfWriting
+from guild.core.codec import SelfWriting, plain_json
 from guild.core.errors import DefinitionError
 from guild.core.ids import check_name
 from guild.core.settings import Settings
@@ -44,10 +43,12 @@ class Written(SelfWriting):
 
 
 def screened(data: Any, settings: Settings) -> Any:
-    """What was JSON a moment ago can be wrong only in its depth, or in a number too large for a float."""
-    json = to_json(data)
-    is_shallow = json.count(b"{") + json.count(b"[") <= settings.max_nesting
-    return Written(json) if is_shallow and b"Infinity" not in json else data
+    """What was JSON a moment ago can be wrong only in its depth. In any doubt, the usual checks get it."""
+    try:
+        json = plain_json(data)
+    except TypeError:
+        return data
+    return Written(json) if json.count(b"{") + json.count(b"[") <= settings.max_nesting else data
 
 
 def payload_class(name: str, schema: JsonSchema, *, checked: bool = False) -> type[Payload]:

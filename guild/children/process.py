@@ -18,8 +18,8 @@ from itertools import count
 from typing import Any, Protocol, cast
 
 from pydantic import TypeAdapter, ValidationError
-from pydantic_core import from_json, to_json
 
+from guild.children.lines import dump, load
 from guild.children.program import Program
 from guild.children.protocol import VERSION, Declaration, Initialize
 from guild.core.codec import explain
@@ -179,7 +179,7 @@ class Process(asyncio.Protocol):
         """All that the handlers say in one turn of the event loop leaves in one write."""
         if not self._unwritten:
             self._loop.call_soon(self._flush, context=self._outside)
-        self._unwritten.append(to_json(message))
+        self._unwritten.append(dump(message))
 
     def _flush(self) -> None:
         lines, self._unwritten = self._unwritten, []
@@ -205,8 +205,8 @@ class Process(asyncio.Protocol):
             self._die(f"wrote a line of over {_LONGEST_MESSAGE // MIB} MiB")
         try:
             for line in lines:
-                self._dispatch(from_json(line, allow_inf_nan=False, cache_strings="keys"))
-        except (ValueError, LookupError, TypeError) as error:
+                self._dispatch(load(line))
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
             self._die(f"wrote a line that is not a message of the protocol ({error!r})")
 
     def _dispatch(self, message: dict[str, Any]) -> None:
