@@ -13,7 +13,8 @@ from transformers import AutoTokenizer
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 # So small a model calls a tool whenever it has one, and repeats any call that it sees. So the tools are
-# listed only until one has answered, and it is shown the result without the call.
+# listed only until one has answered, and it is shown the result without the call. The system prompt's last
+# line is repeated there.
 CHAT = """\
 {%- set offered = tools and not messages | selectattr("role", "eq", "tool") | list -%}
 {%- for message in messages if not message.tool_calls -%}
@@ -25,7 +26,7 @@ Write nothing but the call, in this form:
 <tool_call>[{"name": "the function", "arguments": {"parameter": "value"}}]</tool_call>
 {%- elif message.role == "tool" -%}
 {{ message.content }}
-Put these facts into one JSON object, with the properties that the schema names.
+{{ messages[0].content.splitlines() | last }}
 {%- else -%}
 {{ message.content }}
 {%- endif %}<|im_end|>

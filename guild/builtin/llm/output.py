@@ -25,9 +25,10 @@ class Output:
         except PydanticUserError:
             raise DefinitionError(f"output= takes a type with a JSON schema, and {cls!r} has none.") from None
         self.response_format = {"type": "json_schema", "json_schema": {"name": "result", "schema": schema}}
-        self.instruction = (
-            f"Give your final answer as JSON alone, which fits this schema: {json.dumps(schema)}"
-        )
+        # Given only a schema, a small model copies the schema's own shape.
+        keys = ", ".join(f"{json.dumps(key)}: ..." for key in schema.get("properties", ()))
+        self.demand = f"Answer with JSON alone, in the form {{{keys or '...'}}}"
+        self.instruction = f"Your final answer must fit this schema: {json.dumps(schema)}\n{self.demand}"
 
     def read(self, text: str) -> Any:
         fenced = _FENCED.fullmatch(text.strip())

@@ -192,7 +192,7 @@ class ModelRun:
             round.calls = self._toolbox.plan(completion.calls, tools, ids)
         elif output and (mistake := output.mistake_in(round.text)):
             if self._mistakes < props.output_retries:
-                round.mistake = f"That does not fit the schema: {mistake}. Answer again, with the JSON alone."
+                round.mistake = f"That does not fit the schema: {mistake}. {output.demand}"
             else:
                 round.error = f"The model's output did not fit in {self._mistakes + 1} tries: {mistake}."
         return round
