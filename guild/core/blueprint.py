@@ -71,6 +71,19 @@ class Blueprint:
         self.scope = self._scope()
         self._by_name = {name: self._takers(name) for name in (*named, "str")}
         self._for_any = self._takers("")
+        self.sure: tuple[dict[str, Handler], ...] = (self._sure(request=False), self._sure(request=True))
+        """For one-way messages and for requests, the handler that takes every message of a wire name."""
+
+    def _sure(self, *, request: bool) -> dict[str, Handler]:
+        def first(takers: list[Handler]) -> Handler | None:
+            return next((h for h in takers if (h.mark.requests if request else h.mark.events)), None)
+
+        firsts = {name: first(takers) for name, takers in self._by_name.items()}
+        return {
+            name: handler
+            for name, handler in firsts.items()
+            if handler and not handler.mark.match and handler.takes not in (Any, RawMessage)
+        }
 
     def candidates(self, name: str) -> list[Handler]:
         """The handlers that take a message of this wire name, in definition order."""

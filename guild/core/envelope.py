@@ -8,9 +8,11 @@ from typing import Annotated, Any, Literal, NotRequired
 
 import orjson
 from pydantic import Field, TypeAdapter, ValidationError, with_config
+from pydantic_core import SchemaValidator, core_schema
 from typing_extensions import TypedDict
 
 from guild.core.codec import explain
+from guild.core.codec.schemas import copy_schema, schema_nodes
 from guild.core.errors import InvalidMessage
 
 FORMAT = 2
@@ -135,7 +137,24 @@ def set_user(head: Head, user: str | None, thread: str | None = None) -> None:
             head["thread"], head["v"] = thread, 2
 
 
-_read_head = TypeAdapter(Head).validator.validate_json
+def _writable(value: object) -> object:
+    """Workers write a head again, with the fields that they do not know."""
+    try:
+        orjson.dumps(value)
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+    return value
+
+
+def _head_validator() -> SchemaValidator:
+    schema = copy_schema(TypeAdapter(Head).core_schema)
+    for node in list(schema_nodes(schema)):
+        if node["type"] == "typed-dict":
+            node["extras_schema"] = core_schema.no_info_plain_validator_function(_writable)
+    return SchemaValidator(schema, schema.get("config"))
+
+
+_read_head = _head_validator().validate_json
 
 
 def read_entry(fields: list[bytes]) -> tuple[str, Head, bytes]:

@@ -105,7 +105,7 @@ class Checkpoints:
         self.life.check_alive()
         journal, replay = self.journal, self.journal.replay
         if (entry := journal.claim(call)) is None:
-            if not lenient:
+            if not (lenient or replay.done):
                 await journal.until_replayed(call)
             entry, call.slot = call, self.outbox.take_slot()
         if journal.states and not lenient:
@@ -123,7 +123,7 @@ class Checkpoints:
     async def snapshot(self) -> bytes | None:
         actor = self.instance.actor
         assert actor.agent
-        return await actor.snapshot(actor.agent)
+        return await actor.snapshot(actor.agent) if actor.blueprint.custom_state else actor.dump(actor.agent)
 
     def commit(
         self, state: bytes | None, entry: Entry | None, *effects: Effect, takes: Delivery | None = None

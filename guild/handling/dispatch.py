@@ -35,6 +35,8 @@ def choose(
         raise Unhandled(f"{blueprint.cls.__name__} has no scheduled method {name}.", harmless=True)
     if "move" in head and (handler := blueprint.moves.get((head["move"]["dialogue"], head["move"]["edge"]))):
         return handler, (_read(handler.takes or DialogueExpired, name, body),)
+    if handler := blueprint.sure[request].get(name):
+        return handler, (_read(handler.takes, name, body),)
     candidates = blueprint.candidates(name)
     if not request and name in blueprint.answers:
         # A protocol's request can be broadcast, and then nobody waits for its answer.

@@ -56,7 +56,8 @@ class Run:
     ) -> Result:
         """`watch` wraps the call of the handler. An error from `before_handler` counts as the handler's."""
         delivery, head, life, outbox = self.delivery, self.head, self.life, self.outbox
-        if delivery.progress is None and (refusal := self._turn_away()):
+        in_doubt = "hops" in head or "ttl" in head or self.services.cancelled or delivery.overruled_with
+        if in_doubt and delivery.progress is None and (refusal := self._turn_away()):
             return refusal
         actor, activity = self.instance.actor, life.activity
         assert activity

@@ -78,11 +78,8 @@ class Journal:
         """Fields that this run has no more use for, or does not know."""
         self._unsaved: Fields = {}
         self._unsaved_entries: dict[int, Entry] = {}
-        self.turns = Turns(owner, activity, NOTHING_RECORDED)
-
-    @property
-    def replay(self) -> Replay:
-        return self.turns.replay
+        self.replay = NOTHING_RECORDED
+        self.turns = Turns(owner, activity, self.replay)
 
     def restore(self, stored: Mapping[str, bytes]) -> None:
         """Take on what earlier runs recorded, and replay it from here on."""
@@ -113,7 +110,7 @@ class Journal:
         self.has_compensations = any(entry.undo for entry in self.entries.values())
         self._last_place = max((turn.place for turn in self._recorded.values()), default=0)
         self._activity.ended = set()
-        self.turns.replay = Replay(dict(self.entries), dict(self._recorded))
+        self.replay = self.turns.replay = Replay(dict(self.entries), dict(self._recorded))
 
     def close(self) -> None:
         """The tasks that have made a call here end with the run, and so do those that started them."""
@@ -141,7 +138,7 @@ class Journal:
             behind = self._activity.behind_a_cancel() if isinstance(error, asyncio.CancelledError) else []
             for each in (*behind, error):
                 self.errors.handled_at(each, Turn(self._place + 1, slot))
-        if self.errors and not found:
+        if not found and self.errors:
             call.site = call.site or call_site()
         return found
 
@@ -248,7 +245,7 @@ class Journal:
     @property
     def is_alone(self) -> bool:
         """Whether the handler is new here, and has only its own task. Then no result need wait its turn."""
-        return not self._activity.used and self.turns.replay.done
+        return not self._activity.used and self.replay.done
 
     def take_turn(self, entry: Entry) -> Outcome:
         self._record(f"s{entry.slot}")

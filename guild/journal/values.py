@@ -43,6 +43,8 @@ def digest_of(*values: object) -> str:
 
 def bound_digest(fn: Callable[..., Any]) -> str:
     """A digest of the arguments that `functools.partial` has bound, or "" if there are none."""
+    if not isinstance(fn, partial):
+        return ""
     args: tuple[object, ...] = ()
     keywords: dict[str, object] = {}
     while isinstance(fn, partial):

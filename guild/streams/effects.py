@@ -49,13 +49,14 @@ class Effects:
         k = self.keys
         return (k.meta, writer, k.timers, k.timer_data, k.signals, k.news, k.waiting, k.cancelled, k.leases)
 
-    def pack(self) -> tuple[bytes, list[bytes]]:
-        """Return the effects as JSON, with a null for each value that is bytes, and then those values.
+    def pack(self) -> tuple[bytes, bytes, bytes]:
+        """The effects as JSON with a null for each value that is bytes, their lengths, and those values.
 
-        Sending every name, index and number as an argument of its own would cost several times as much.
+        Sending every name, number and value as an argument of its own would cost several times as much.
         """
         values: list[bytes] = []
-        return orjson.dumps(self.args, default=values.append), values
+        effects = orjson.dumps(self.args, default=values.append)
+        return effects, orjson.dumps([*map(len, values)]), b"".join(values)
 
     def _add(self, name: str, key: str | None, *args: Value) -> None:
         self.args += (len(args) + 2, name, self.index(key) if key else 1, *args)

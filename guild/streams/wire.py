@@ -8,13 +8,11 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any, Protocol
 
 import hiredis
 
 Command = tuple[Any, ...]
-"""Its last item may be a list of bytes, which are further arguments."""
 
 _GRACE_PERIOD = 0.02
 _INCOMPLETE: Any = object()
@@ -47,27 +45,7 @@ class Wire(Protocol):
 
 
 def pack(commands: Sequence[Command]) -> bytes:
-    """Encode commands in Redis's protocol.
-
-    hiredis copies each argument three times. So a command's final list, which holds the bulk of a batch, is
-    encoded here instead.
-    """
-    pieces: list[bytes] = []
-    for command in commands:
-        if not isinstance(values := command[-1], list):
-            pieces.append(hiredis.pack_command(command))
-            continue
-        _, _, others = hiredis.pack_command(command[:-1]).partition(b"\r\n")
-        rest = [b"\r\n"] * (2 * len(values) + 1)
-        rest[:-1:2], rest[1::2] = map(_length_line, map(len, values)), values
-        pieces += (b"*%d\r\n" % (len(command) - 1 + len(values)), others[:-2], *rest)
-    return b"".join(pieces)
-
-
-@lru_cache(maxsize=4096)
-def _length_line(length: int) -> bytes:
-    """The bytes that end one argument and begin another of this length."""
-    return b"\r\n$%d\r\n" % length
+    return b"".join(map(hiredis.pack_command, commands))
 
 
 class SocketWire(asyncio.Protocol):

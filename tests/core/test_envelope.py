@@ -65,6 +65,7 @@ def test_any_fields_are_read_or_refused(fields):
 @fuzz
 @given(st.dictionaries(names, values, max_size=2), st.binary(max_size=4))
 @example({"hops": 2**64}, b"alice")
+@example({"unknown": [2**64]}, b"alice")
 def test_any_head_is_read_or_refused(changes, key):
     read_or_refuse(entry(PLAIN | changes, key))
 

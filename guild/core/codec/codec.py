@@ -90,7 +90,9 @@ class Codec:
         may_recur = free_form or any(node["type"] == "definition-ref" for node in shared)
         self._depth = math.inf if may_recur else sum(kinds[kind] for kind in _NESTING)
         self.validator = fail_fast_validator(self.adapter)
-        self._read = self.validator.validate_json
+        self._read: Callable[[bytes], Any] = self.validator.validate_json
+        if any("validation_alias" in node for node in nodes):
+            self._read = partial(self._read, by_name=True)
         # Each option costs as much as writing a small message does, so only those that matter are passed.
         options: dict[str, Any] = {}
         if free_form or any("serialization_alias" in node for node in nodes):
@@ -120,8 +122,6 @@ class Codec:
 
     def dump(self, value: Any, settings: Settings, label: str | None = None) -> bytes:
         """The caller must check the size: what is over every limit is returned without being examined."""
-        if isinstance(value, SelfWriting) and "to_json" in vars(type(value)):
-            return value.to_json()
         shape = (type(value), *map(type, getattr(value, "__dict__", _NO_FIELDS).values()))
         if write := self._writers.get(shape):
             try:
@@ -130,6 +130,8 @@ class Codec:
                     return data
             except (ValueError, TypeError):
                 pass  # Pydantic can write it, or the checks say why not.
+        if isinstance(value, SelfWriting) and "to_json" in vars(type(value)):
+            return value.to_json()
         room = settings.max_nesting
         # A value of a known depth is screened in less time than pydantic takes to check its classes.
         verdict = self._screen(value, room) if self._depth <= room else None
@@ -191,7 +193,7 @@ class Codec:
 
     def load(self, data: bytes) -> Any:
         try:
-            value = self._read(data, by_name=True)
+            value = self._read(data)
         except ValidationError as error:
             raise InvalidMessage(f"The data does not fit {self.label}: {explain(error)}.") from None
         if self._may_be_unset and unset.TAB in data:

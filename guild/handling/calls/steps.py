@@ -49,7 +49,7 @@ async def step(
         raise DefinitionError(
             f"The step {name!r} needs a function, not its result: ctx.step(name, fn, *args)."
         )
-    if not isinstance(retry, Retry | None):
+    if retry is not None and not isinstance(retry, Retry):
         raise DefinitionError(f"retry= takes a policy, as in retry=Retry(attempts=5), not {retry!r}.")
     if check_text(name, "step name") in checkpoints.step_names:
         raise DefinitionError(f"The step name {name!r} was used before in this handler. Number them.")
@@ -99,7 +99,7 @@ async def _attempt(checkpoints: Checkpoints, target: str, call: StepCall) -> tup
             "step", target, values.digest_of(*call.args), bound=values.bound_digest(call.fn)
         )
         if entry.slot not in journal.outcomes:
-            if not journal.is_alone:
+            if not journal.replay.done:
                 await journal.until_replayed(entry)
             confirmed = checkpoints.commit(await checkpoints.snapshot(), entry if new else None)
             running = RunningStep(checkpoints, entry, call)

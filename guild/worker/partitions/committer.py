@@ -140,9 +140,9 @@ class Committer:
         for change in changes:
             if change.removes and change.inbox:
                 change.inbox.let_go(change.removes)
-            for delivery in change.batched:
-                assert change.inbox
-                change.inbox.let_go(delivery)
+            elif change.batched and change.inbox:
+                for delivery in change.batched:
+                    change.inbox.let_go(delivery)
             if change.listener:
                 change.listener.committed()
             if change.done:

@@ -29,7 +29,7 @@ class Restarts:
         commit = Writer.commit
 
         async def commit_or_restart(writer, effects, *arguments, **options):
-            marks = list(_MARK.finditer(repr(effects.pack())))
+            marks = list(_MARK.finditer(repr(effects.args)))
             news, moment = set(map(self._checkpoint, marks)) - self._seen, None
             if news and self._mode != "unload" and not self._gathered:
                 await self._gather()

@@ -4,7 +4,7 @@
 -- ARGV  1 the batch's number, 2 how long it is remembered (ms), 3 the directory version that it was
 --       built on, 4 and 5 for the script's own checks, 6 the effects, as one JSON list in which each is:
 --       count of what follows, name, key index, arguments
---       A null in that list stands for the next of the remaining ARGV.
+--       A null in that list stands for the next value. 7 lists the values' lengths, and 8 is all of them.
 --
 -- A name in capitals is that Redis command. A guard that fails skips everything up to its `end`.
 --include clock
@@ -302,14 +302,17 @@ function effects.log(stream, count, keep, rows)
 end
 
 local function read_effects()
-  local args, null, taken = cjson.decode(ARGV[6]), cjson.null, 6
+  local args, lengths, values = cjson.decode(ARGV[6]), cjson.decode(ARGV[7]), ARGV[8]
+  local null, sub, taken, last = cjson.null, string.sub, 0, 0
   for i = 1, #args do
     if args[i] == null then
+      local first = last + 1
       taken = taken + 1
-      args[i] = ARGV[taken]
+      last = last + (lengths[taken] or 0)
+      args[i] = sub(values, first, last)
     end
   end
-  assert(taken == #ARGV, 'An effect lacks a value. Nothing was written.')
+  assert(taken == #lengths, 'An effect lacks a value. Nothing was written.')
   return args
 end
 
