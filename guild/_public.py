@@ -59,8 +59,6 @@ from guild.core.ids import AgentId, TopicId
 from guild.core.messages import RawMessage, message_type
 from guild.core.outcomes import Chunk, Deferred, Failure, Forwarded, Gathered, Receipt, Reset
 from guild.core.protocols import Protocol
-from guild.core.requests import Request
-from guild.core.resources import resource
 from guild.core.sessions import Move, Session
 from guild.core.settings import Settings
 from guild.core.users import (
@@ -85,6 +83,8 @@ from guild.core.users import (
     UserMessage,
     UserProxyAgentProps,
 )
+from guild.core.workflows.requests import Request
+from guild.core.workflows.resources import resource
 from guild.core.workflows.retry import Retry
 from guild.core.workflows.state_map import StateMap
 from guild.handling.context import current_context

@@ -28,10 +28,10 @@ from guild.core.errors import AskTimeout, BrokerError, DefinitionError, InvalidV
 from guild.core.ids import AgentId, TopicId
 from guild.core.messages import Expected
 from guild.core.outcomes import Chunk, Reset
-from guild.core.requests import Request
 from guild.core.settings import Settings
 from guild.core.threads import check_thread_id, check_user_id
 from guild.core.users import UserEvent
+from guild.core.workflows.requests import Request
 from guild.spec.models import GuildSpec
 
 T = TypeVar("T")

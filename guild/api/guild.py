@@ -40,8 +40,8 @@ from guild.core.ids import (
 from guild.core.messages import Expected, encode
 from guild.core.outcomes import Gathered, Receipt
 from guild.core.protocols import Protocol
-from guild.core.requests import Request, expected_for
 from guild.core.settings import Settings
+from guild.core.workflows.requests import Request, expected_for
 from guild.handling.observer import Observer
 from guild.outbound import gathering
 from guild.outbound.batch import Batch

@@ -44,11 +44,16 @@ class ProxyState(SelfWriting):
     history: History = field(default_factory=History)
 
     def to_json(self) -> bytes:
-        fields = {"turns": self.turns, "reminder_due": self.reminder_due, "transcribed": self.transcribed}
-        return self.history.after(fields | {"rounds": self.rounds, "handoffs": self.handoffs})
+        fields = {
+            "turns": self.turns, "reminder_due": self.reminder_due, "transcribed": self.transcribed,
+            "rounds": self.rounds, "handoffs": self.handoffs,
+        }  # fmt: skip
+        return self.history.after(fields)
 
     def notes(self, *, rounds: bool) -> dict[str, object]:
         """The fields that a request has only in a thread with a language model."""
+        if not (self.rounds or self.handoffs):
+            return {}
         fields = {"rounds": rounds and self.rounds, "handoffs": self.handoffs}
         return {name: value for name, value in fields.items() if value}
 

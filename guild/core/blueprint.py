@@ -15,8 +15,8 @@ from guild.core.handlers import Mark, marks_of
 from guild.core.messages import RawMessage, introduce, is_message_class, members, wire_name
 from guild.core.outcomes import Deferred, Forwarded
 from guild.core.protocols import Protocol, classes_of
-from guild.core.resources import ResourceMark
 from guild.core.users import ChatRequest
+from guild.core.workflows.resources import ResourceMark
 from guild.core.workflows.state_map import StateMap
 
 

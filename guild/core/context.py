@@ -15,11 +15,11 @@ from guild.core.ids import AgentId, TopicId
 from guild.core.messages import Expected
 from guild.core.outcomes import Deferred, Forwarded, Gathered, UserAnswer
 from guild.core.protocols import Protocol
-from guild.core.requests import Request
 from guild.core.sessions import DialogueProtocol, Session
 from guild.core.settings import DAY, Settings
 from guild.core.users import SystemAlert, ToolUse, UserChatRequest, UserChatResponse, UserMessage
 from guild.core.workflows.limits import LimitName
+from guild.core.workflows.requests import Request
 from guild.core.workflows.retry import Retry
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args, overload
 
 from guild.core.context import Context
-from guild.core.cron import schedule_of
 from guild.core.durations import Duration, seconds
 from guild.core.errors import DefinitionError
+from guild.core.workflows.cron import schedule_of
 
 MethodT = TypeVar("MethodT", bound=Callable[..., Any])
 

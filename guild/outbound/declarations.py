@@ -18,8 +18,8 @@ from guild.core.ids import AgentId, check_name
 from guild.core.messages import RawMessage, wire_name
 from guild.core.outcomes import Deferred, Forwarded
 from guild.core.protocols import Protocol
-from guild.core.requests import answer_of
 from guild.core.users import UserProxyAgentProps
+from guild.core.workflows.requests import answer_of
 from guild.outbound.catalog import Edit, StoredLimit
 from guild.spec.agents import resolve
 from guild.spec.models import AgentSpec, GuildSpec

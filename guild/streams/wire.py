@@ -14,7 +14,7 @@ import hiredis
 
 Command = tuple[Any, ...]
 
-_GRACE_PERIOD = 0.02
+_GRACE_PERIOD, _LARGE = 0.02, 4096
 _INCOMPLETE: Any = object()
 
 
@@ -45,7 +45,19 @@ class Wire(Protocol):
 
 
 def pack(commands: Sequence[Command]) -> bytes:
-    return b"".join(map(hiredis.pack_command, commands))
+    """Encode commands in Redis's protocol.
+
+    hiredis copies each argument three times. So a large last one, which is the bulk of a batch, passes it by.
+    """
+    pieces: list[bytes] = []
+    for command in commands:
+        if type(last := command[-1]) is bytes and len(last) > _LARGE:
+            emptied: Command = (*command[:-1], b"")
+            start = hiredis.pack_command(emptied).removesuffix(b"0\r\n\r\n")
+            pieces += (start, b"%d\r\n" % len(last), last, b"\r\n")
+        else:
+            pieces.append(hiredis.pack_command(command))
+    return b"".join(pieces)
 
 
 class SocketWire(asyncio.Protocol):

@@ -7,10 +7,10 @@ there. A worker of format 1 drops such a timer when it is due, and that must del
 from dataclasses import dataclass
 from functools import partial
 
-from guild.core.cron import next_ms
 from guild.core.envelope import Head
 from guild.core.errors import DefinitionError
 from guild.core.ids import DEFAULT_KEY, derive_id
+from guild.core.workflows.cron import next_ms
 from guild.outbound.batch import Batch, Effect, new_head
 from guild.streams.broker import Broker
 from guild.streams.commands import timers

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from guild import Agent, BlockingGuild, Context, DefinitionError, Guild, Request, Settings, rpc
 from guild.core.messages import encode
-from guild.core.requests import expected_for
+from guild.core.workflows.requests import expected_for
 from tests.support.guilds import spec_of
 from tests.support.processes import ROOT
 

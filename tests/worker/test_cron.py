@@ -6,7 +6,7 @@ import orjson
 import pytest
 
 from guild import Agent, Context, DefinitionError, Guild, cron
-from guild.core.cron import next_ms, schedule_of
+from guild.core.workflows.cron import next_ms, schedule_of
 from guild.streams.keys import Keys
 from guild.testing import GuildUnderTest
 from tests.support.guilds import spec_of

@@ -1,1 +1,1 @@
-"""What long workflows declare: retries of a step, shared limits, and large state."""
+"""What long workflows declare: retries, limits, schedules, resources, typed requests and large state."""

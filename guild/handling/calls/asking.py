@@ -12,7 +12,7 @@ from guild.core.ids import AgentId
 from guild.core.messages import DATA, Expected, encode
 from guild.core.outcomes import Gathered, unwrap
 from guild.core.protocols import Protocol
-from guild.core.requests import expected_for
+from guild.core.workflows.requests import expected_for
 from guild.handling.calls.cancelling import cancelled_in_turn
 from guild.handling.checkpoints import Checkpoints
 from guild.handling.outbox import change_conversation, check_cycle
