@@ -6,6 +6,9 @@ PYTHONS := $(or $(PYTHON),python3 python3.14 python3.13 python3.12 python3.11 py
 
 export PATH := $(CURDIR)/.tools/redis/bin:$(CURDIR)/.tools/node/bin:$(PATH)
 
+# The tests start hundreds of Python processes, and each would otherwise compile all of Guild.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test check lint test-llm server node
 .NOTPARALLEL:
 

@@ -2,6 +2,7 @@ import os
 import signal
 
 import pytest
+import structlog
 
 from tests.support.in_process import InProcessOnly
 from tests.support.servers import RedisServer
@@ -24,6 +25,13 @@ def pytest_configure(config):
         config.pluginmanager.register(InProcessOnly())
     if (shards := config.getoption("--shards")) > 1:
         config.pluginmanager.register(Sharded(shards))
+
+
+@pytest.fixture(autouse=True)
+def _unconfigured_logging():
+    """A command that a test runs in this process sets logging up, which must not outlast that test."""
+    yield
+    structlog.reset_defaults()
 
 
 @pytest.fixture(scope="session")

@@ -65,7 +65,7 @@ def test_the_wheel_holds_the_package_and_runs_a_new_project_and_its_test(source,
         "guild/py.typed",
         "guild/streams/lua/commit.lua",
         "guild/streams/lua/parts/batch.lua",
-        "guild/gateway/static/chat.html",
+        "guild/gateway/static/chat/index.html",
         "guild/gateway/static/console/page.html",
         "guild/cli/template/guild.yaml.in",
     }

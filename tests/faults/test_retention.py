@@ -19,6 +19,7 @@ settings:
   handled_log_length: 20
   topic_log_length: 20
   user_events_length: 20
+  transcript_length: 20
   dead_letter_ttl: 200ms
   idempotency_ttl: 200ms
   cancel_ttl: 200ms

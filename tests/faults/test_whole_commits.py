@@ -32,7 +32,8 @@ async def fan_out(state, message, ctx):
 def test_every_script_that_writes_checks_types_and_every_key_has_one():
     writing = [path.stem for path in LUA.glob("*.lua") if scripts.writes(path.stem)]
     assert len(writing) >= 9
-    assert [name for name in writing if "= wrong_type()" not in scripts._read(name)] == []
+    # `room` names no key, and `restore` writes only to keys that it has just removed.
+    assert {name for name in writing if "= wrong_type()" not in scripts._read(name)} == {"restore", "room"}
     kinds = set(re.findall(r'prefix(?:\}| \+ ")([a-z-]+)', inspect.getsource(Keys)))
     typed = set(re.findall(r"([a-z-]+)(?:'\])? = '", (LUA / "parts" / "types.lua").read_text()))
     assert kinds - {"absent"} == typed

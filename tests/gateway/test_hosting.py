@@ -68,7 +68,7 @@ async def test_a_mounted_gateway_connects_at_first_use_and_asks_its_host_for_the
         http.cookies["name"] = "carol"
         answer = await http.post("/v1/chat?wait=true", json={"content": "hi", "target": "sales"})
         assert answer.json()["text"] == "This is sales/carol"
-        assert (await http.get("/static/chat.js")).status_code == 200
+        assert (await http.get("/static/chat/main.js")).status_code == 200
 
         assert (await http.post("/v1/cancel", headers={"Origin": "https://other.example"})).status_code == 403
         allowed = await http.post("/v1/cancel", headers={"Origin": "https://shop.example"})

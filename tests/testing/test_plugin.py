@@ -58,7 +58,7 @@ def test_a_new_project_passes_and_a_handlers_exception_is_a_failure_of_the_test(
         "-m", "pytest", *ONLY_OUR_PLUGINS, "--guild-replay", "--show-capture=no", cwd=tmp_path
     ).stdout
     assert "2 failed, 1 passed in" in report, report
-    assert '>       return {}["no such item"]' in report
+    assert '>       return {}["no such item"]' in report, report
     assert "did something else" in report
     assert "RemoteError" not in report
 

@@ -185,7 +185,7 @@ class Instance:
             last_user, user = user, first.head.get("user")
             if count and user != last_user:
                 return False  # Libraries keep sessions by task, and one user's must not serve another.
-            scheduler.last_to_run = self
+            scheduler.last_to_run = self.key
             if first.progress or self.inbox.suspects:
                 if first.progress and self._stays_blocked(first):
                     return False
@@ -213,7 +213,7 @@ class Instance:
             ):
                 return False
             if mailbox and (started := monotonic()) > until:
-                if scheduler.ready or scheduler.last_to_run is self:
+                if scheduler.ready or scheduler.last_to_run == self.key:
                     return False
                 until = started + burst  # It has let others run, and nobody wants its slot.
         return self._may_share_a_task(user)

@@ -41,8 +41,8 @@ class Scheduler(Generic[T]):
         """Those whose message waits: in the journal, for a retry, or for a newer worker."""
         self.idle: OrderedDict[T, float] = OrderedDict()
         """Those with nothing to do or to commit, and since when, oldest first."""
-        self.last_to_run: T | None = None
-        """The instance that last started a handler."""
+        self.last_to_run = ""
+        """The key of the instance that last started a handler."""
         self.on_none_ready: set[Callable[[], None]] = set()
         self._concurrency = self._usual_concurrency = concurrency
         self._max_idle = max_idle
