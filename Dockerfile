@@ -1,4 +1,4 @@
-# Guild with all its extras, and no agents and no Redis. docs/deploying.md shows how to add yours.
+# Guild with three of its extras, and no agents and no Redis. docs/deploying.md shows how to add yours.
 
 FROM python:3.13-slim AS build
 WORKDIR /source
