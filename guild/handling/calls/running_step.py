@@ -50,7 +50,10 @@ class RunningStep:
 
     def start(self, confirmed: Awaitable[Any]) -> None:
         """Run it in a task of its own."""
-        self.task = asyncio.create_task(self.run(confirmed), context=self._context)
+        self._start_task(self.run(confirmed))
+
+    def _start_task(self, work: Coroutine[Any, Any, None]) -> None:
+        self.task = asyncio.create_task(work, context=self._context)
         self.task.add_done_callback(self._ended, context=self._context)
         self._checkpoints.steps[self.task] = self.stop
         self._checkpoints.journal.turns.start_work()
@@ -86,9 +89,28 @@ class RunningStep:
             # The outcome goes alone: the handler's other tasks may be anywhere, and it may have failed.
             outcome = Outcome(checkpoints.now_ms(), *written)
             save = checkpoints.write(outcome.to_fields(self._entry.slot))
-            await checkpoints.instance.changes.commit(checkpoints.delivery, [save])
+            try:
+                await checkpoints.instance.changes.commit(checkpoints.delivery, [save])
+            except asyncio.CancelledError as error:
+                if not (self.stopped or life.interruption or checkpoints.services.is_worker_failure(error)):
+                    self._leave_the_task(outcome)
+                raise
             journal.resolve(self._entry, outcome)
         return None
+
+    def _leave_the_task(self, outcome: Outcome) -> None:
+        """Something that the function left behind has cancelled the task, and anyio would do so for ever.
+
+        The outcome is on its way to Redis, so a handler that lent its task goes on by a replay in a new one.
+        """
+        if self.task:
+            self._start_task(self._resolve_once_saved(outcome))
+        else:
+            self._checkpoints.life.interrupt("abandoned")
+
+    async def _resolve_once_saved(self, outcome: Outcome) -> None:
+        await self._checkpoints.instance.changes.commit(self._checkpoints.delivery, [])
+        self._checkpoints.journal.resolve(self._entry, outcome)
 
     async def _get_permit(self, limit: str) -> None:
         checkpoints, slot = self._checkpoints, self._entry.slot
