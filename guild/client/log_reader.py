@@ -12,6 +12,8 @@ from guild.streams.broker import Entry, entry_order
 from guild.streams.commands.logs import length, sample, since
 
 T = TypeVar("T")
+_Ranked = tuple[tuple[int, int], int, tuple[int, int], bytes, list[bytes]]
+"""Where an entry goes in the first log, the rank of its own log, its order there, its id and its fields."""
 
 _ENTRY_ID = re.compile(r"0|[0-9]{1,18}-[0-9]{1,18}")
 
@@ -33,11 +35,13 @@ class LogReader(Generic[T]):
         read: Callable[[list[bytes], str], T | None],
         source: str | None = None,
         gone: Callable[[str], T] | None = None,
+        turn_of: Callable[[list[bytes]], bytes | None] | None = None,
     ) -> None:
         """`read` gets an entry's fields and its cursor, and returns None to pass over it.
 
         With a `source`, the events of a topic's other sources reach `read` without their bodies.
         `gone` gets the new cursor, and makes an item that says that the first log has been removed.
+        `turn_of` names the turn that an entry of the first log starts, or that one of a later log is part of.
         """
         self._connection = connection
         self._logs = logs
@@ -45,6 +49,7 @@ class LogReader(Generic[T]):
         self._read = read
         self._source = source
         self._gone = gone
+        self._turn_of = turn_of
         self._items: deque[T] = deque()
         self._grown = asyncio.Event()
         self._grown.set()
@@ -99,15 +104,8 @@ class LogReader(Generic[T]):
         pages = await since(self._connection.broker, cursors, self._source)
         await self._check_for_gap(pages[0][0])
         self._resumed = self._from_oldest = False
+        ranked = self._rank([page for page, _ in pages])
         # A full page may be followed by entries that come before the end of the other pages.
-        # On a tie the later log goes first: the pieces of an answer come before the answer.
-        ranked = [
-            [
-                (entry_order(entry_id)[0], -index, entry_order(entry_id)[1], entry_id, fields)
-                for entry_id, fields in page
-            ]
-            for index, (page, _) in enumerate(pages)
-        ]
         horizon = min((page[-1] for page, (_, full) in zip(ranked, pages, strict=True) if full), default=None)
         if horizon:
             self._grown.set()
@@ -119,6 +117,24 @@ class LogReader(Generic[T]):
                 self._cursors[-rank] = entry_id.decode()
                 if (item := self._read(fields, "_".join(self._cursors))) is not None:
                     self._items.append(item)
+
+    def _rank(self, pages: list[list[Entry]]) -> list[list[_Ranked]]:
+        """Two logs' ids can be compared only to the millisecond. Within one, the later log goes first.
+
+        So the pieces of an answer come before the answer. They still follow their turn's message.
+        """
+        ranked: list[list[_Ranked]] = [[] for _ in pages]
+        after_start: dict[bytes | None, tuple[int, int]] = {}
+        for log, page in enumerate(pages):
+            place = (0, 0)
+            for entry_id, fields in page:
+                ms, sequence = order = entry_order(entry_id)
+                turn = self._turn_of(fields) if self._turn_of and fields else None
+                if turn and log == 0:
+                    after_start[turn] = ms, sequence + 1
+                place = max(place, (ms, 0), after_start.get(turn, place)) if log else order
+                ranked[log].append((place, -log, order, entry_id, fields))
+        return ranked
 
     async def _check_for_gap(self, page: list[Entry]) -> None:
         cursor, log, broker = self._cursors[0].encode(), self._logs[0], self._connection.broker

@@ -44,6 +44,12 @@ def read_event(fields: list[bytes], cursor: str) -> UserEvent | None:
     return shown and UserEvent(*shown, conversation, cursor, ends_turn, thread_of(fields))
 
 
+def turn_of(fields: list[bytes]) -> bytes | None:
+    """The conversation of a user's own message, or of a streamed piece."""
+    is_part = fields[1].decode() in ("UserMessage", "UserChatRequest", screens.CHUNK, screens.RESET)
+    return fields[3] if is_part else None
+
+
 def thread_of(fields: list[bytes]) -> str | None:
     return fields[9].decode() if len(fields) > 9 else None
 

@@ -15,7 +15,7 @@ from guild.client.connection import Connection
 from guild.client.idempotency import MessageIdentity
 from guild.client.log_reader import LogReader
 from guild.client.requests import Request
-from guild.client.transcripts import read_event, read_question, read_transcript
+from guild.client.transcripts import read_event, read_question, read_transcript, turn_of
 from guild.core.codec import codec_for, explain
 from guild.core.directory import AgentInfo, proxy_for
 from guild.core.durations import Duration, milliseconds, seconds
@@ -279,7 +279,7 @@ def _events(user: User, after: str | None, gone: Callable[[str], UserEvent] | No
     connection = user._connection
     logs = [connection.keys.events(user.id), connection.keys.pieces(user.id)]
     cap = connection.settings.user_events_length
-    return LogReader(connection, logs, after, cap=cap, read=read_event, gone=gone)
+    return LogReader(connection, logs, after, cap=cap, read=read_event, gone=gone, turn_of=turn_of)
 
 
 def with_strict_keys(user: User) -> User:
