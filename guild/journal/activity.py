@@ -25,6 +25,7 @@ _watchers: dict[asyncio.AbstractEventLoop, "LoopWatcher"] = {}
 
 _AS_COMPLETED = {"as_completed": "fs", "_AsCompletedIterator.__init__": "aws"}
 _WATCHED = ("call_soon", "call_later", "call_at")
+_MOST_PLAIN_CANCELS = 16
 
 # Functions in which a task waits for tasks that it has started, and for nothing else.
 _JOINS = {
@@ -238,6 +239,10 @@ class Activity:
         if not all(timer.cancelled() for timer in self._timers):
             return False
         return all(map(self._joins, {self.root, *self.branches}.difference(calls)))
+
+    def has_a_standing_cancel(self) -> bool:
+        """Whether one of its tasks is being cancelled over and over."""
+        return any(task.cancelling() > _MOST_PLAIN_CANCELS for task in (self.root, *self.branches))
 
     def deadlocked(self) -> list[_Task]:
         """The tasks that wait at a queue or an event, if all the others wait only for the handler's tasks."""

@@ -5,7 +5,10 @@ makes it do, which is the same every time. So the order of the results is all th
 
 Every task that is in a journalled call waits here for its *turn*, and `_look` gives the turns. It runs
 behind all callbacks that the loop had queued. If none of the handler's was scheduled meanwhile, then none
-is left, and the handler is *settled*. No count of loop turns and no clock decides anything.
+is left, and the handler is *settled*. No count of loop turns and no clock decides that.
+
+There is one exception. anyio cancels a task again in every loop turn, for as long as that task waits for
+another. Such a handler would never settle, so it counts as settled at intervals.
 """
 
 import asyncio
@@ -20,6 +23,8 @@ from guild.core.errors import ReplayMismatch
 from guild.journal.activity import Activity
 from guild.journal.entries import Entry
 from guild.journal.replay import Replay
+
+_LOOKS_UNDER_A_STANDING_CANCEL = 64
 
 
 class Runner(Protocol):
@@ -60,7 +65,7 @@ class Turns:
         self._nudged: list[str] = []
         self._cancelled: list[tuple[str, asyncio.Future[bool], asyncio.Future[Any] | None]] = []
         """The cancelled calls, each with the name of its task, and the step that must unwind first."""
-        self._working = 0
+        self._working = self._stirs = 0
         self.given = ""
         """The field whose turn it is."""
         self._looking: asyncio.Handle | None = None
@@ -103,8 +108,8 @@ class Turns:
         self._held.append(wait := self._new_wait(entry))
         await wait.future
 
-    async def after_cancel(self, unwinding: asyncio.Future[Any] | None) -> None:
-        """Wait for the turn in which a cancelled call ends.
+    def after_cancel(self, unwinding: asyncio.Future[Any] | None) -> asyncio.Future[bool]:
+        """The turn in which a cancelled call ends.
 
         Calls that were cancelled together end together, as in plain asyncio, but in the order of their tasks'
         names: a `TaskGroup` cancels in the order of a set, which differs from run to run. Steps are first
@@ -114,7 +119,7 @@ class Turns:
         assert task
         self._cancelled.append((self._activity.name_of(task), future, unwinding))
         self._schedule_look()
-        await future
+        return future
 
     def offer(self, field: str, rank: Any, *, any_time: bool = False) -> None:
         """A result is there. Of those that have no recorded turn, the lowest rank goes first."""
@@ -187,9 +192,11 @@ class Turns:
 
     def _look(self) -> None:
         self._looking = None
-        if self._activity.stirred:
+        if self._activity.stirred and not self._cannot_settle():
             self.look_again()
-        elif self._interrupted:
+            return
+        self._stirs = 0
+        if self._interrupted:
             self._unblock()
         elif self._paused:
             return
@@ -202,6 +209,10 @@ class Turns:
             self._check_for_deadlock()
         elif self._waits:
             self._start_waiting()
+
+    def _cannot_settle(self) -> bool:
+        self._stirs += 1
+        return self._stirs % _LOOKS_UNDER_A_STANDING_CANCEL == 0 and self._activity.has_a_standing_cancel()
 
     def _next_turn(self) -> Callable[[], None] | None:
         if self._cancelled:

@@ -5,11 +5,40 @@ import asyncio
 import anyio
 import pytest
 
-from guild import Guild, RemoteError
+from guild import Guild, RemoteError, Retry
 from tests.support.scripted import Go, Note, Resume, across_a_restart, guild_of, notes
 
+
+async def held(ctx, key="slow"):
+    await ctx.ask(f"peer/{key}", Note(text="hold"))
+
+
+async def in_a_task_group(ctx):
+    async def tidy_afterwards():
+        try:
+            await held(ctx)
+        finally:
+            await ctx.step("tidy", asyncio.sleep, 0)
+
+    async with asyncio.TaskGroup() as group:
+        group.create_task(tidy_afterwards())
+
+
+async def in_a_gather(ctx):
+    await asyncio.gather(held(ctx, "one"), held(ctx, "two"))
+
+
+async def in_a_task(ctx):
+    await asyncio.create_task(held(ctx))
+
+
 ENDLESS = {
-    "ask": lambda ctx: ctx.ask("peer/slow", Note(text="hold")),
+    "ask": held,
+    "ask_anyone": lambda ctx: ctx.ask_anyone("Well?", ["ann", "bob"]),
+    "gather": lambda ctx: ctx.gather(["peer/one", "peer/two"], Note(text="hold")),
+    "in a gather": in_a_gather,
+    "in a task": in_a_task,
+    "in a task group": in_a_task_group,
     "sleep": lambda ctx: ctx.sleep(600),
     "step": lambda ctx: ctx.step("slow", asyncio.sleep, 600),
     "wait_for": lambda ctx: ctx.wait_for(Note),
@@ -65,6 +94,54 @@ async def test_a_step_that_is_cancelled_by_its_own_leftovers_keeps_its_result(ur
 
     async with Guild.run(guild_of(script), url) as guild:
         assert await guild.ask("main", Go(), expect=Note, timeout=20) == Note(text="FIRST")
+    assert calls == ["read"]
+
+
+async def test_a_step_that_fails_and_leaves_a_task_group_behind_is_retried(url):
+    calls = []
+
+    async def read():
+        calls.append(await first_line())
+        if len(calls) == 1:
+            raise ConnectionError
+        return len(calls)
+
+    async def script(state, message, ctx):
+        return await ctx.step("read", read, retry=Retry(attempts=2, delay=0.05))
+
+    async with Guild.run(guild_of(script), url) as guild:
+        assert await guild.ask("main", Go(), timeout=20) == 2
+
+
+@pytest.mark.parametrize("waits_in", ["a call", "plain asyncio"])
+async def test_what_a_step_left_behind_does_not_cancel_its_handler_later(url, waits_in):
+    calls, may_close, closed = [], asyncio.Event(), asyncio.Event()
+
+    async def lines():
+        try:
+            async with anyio.create_task_group():
+                try:
+                    yield "first"
+                finally:
+                    await may_close.wait()
+        finally:
+            closed.set()
+
+    async def read():
+        calls.append("read")
+        return await anext(lines())
+
+    async def script(state, message, ctx):
+        line = await ctx.step("read", read)
+        may_close.set()
+        if waits_in == "plain asyncio":
+            await closed.wait()
+            await asyncio.sleep(0)
+        await ctx.sleep(0.05)
+        return line
+
+    async with Guild.run(guild_of(script), url) as guild:
+        assert await guild.ask("main", Go(), timeout=20) == "first"
     assert calls == ["read"]
 
 

@@ -1,9 +1,8 @@
 """How a call ends when the handler cancels it: in a turn, like any other result."""
 
 import asyncio
-import sys
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -32,13 +31,10 @@ def cancelled_in_turn(
 async def wait_for_turn(checkpoints: Checkpoints, unwinding: asyncio.Future[Any] | None = None) -> None:
     """Further cancels meanwhile count as the same one. A run that is ending has no more turns."""
     life = checkpoints.life
-    while not (life.over or life.failing or life.interruption):
-        with _shield_from_anyio(), suppress(asyncio.CancelledError):
-            return await checkpoints.journal.turns.after_cancel(unwinding)
-    return None
-
-
-def _shield_from_anyio() -> AbstractContextManager[Any]:
-    """A cancel scope of anyio cancels again in every loop turn, and so the handler would never settle."""
-    anyio = sys.modules.get("anyio")
-    return anyio.CancelScope(shield=True) if anyio else nullcontext()
+    if checkpoints.journal.is_alone:  # So nothing of the handler's own has cancelled it.
+        checkpoints.leave_a_lent_task()
+    turn = None
+    while not (life.over or life.failing or life.interruption or (turn and turn.done())):
+        turn = turn or checkpoints.journal.turns.after_cancel(unwinding)
+        with suppress(asyncio.CancelledError):
+            await asyncio.shield(turn)

@@ -92,23 +92,15 @@ class RunningStep:
             try:
                 await checkpoints.instance.changes.commit(checkpoints.delivery, [save])
             except asyncio.CancelledError as error:
-                if not (self.stopped or life.interruption or checkpoints.services.is_worker_failure(error)):
-                    self._leave_the_task(outcome)
+                is_ours = self.stopped or life.interruption or checkpoints.services.is_worker_failure(error)
+                if self.task and not is_ours:
+                    self._start_task(self._resolve_once_saved(outcome))
                 raise
             journal.resolve(self._entry, outcome)
         return None
 
-    def _leave_the_task(self, outcome: Outcome) -> None:
-        """Something that the function left behind has cancelled the task, and anyio would do so for ever.
-
-        The outcome is on its way to Redis, so a handler that lent its task goes on by a replay in a new one.
-        """
-        if self.task:
-            self._start_task(self._resolve_once_saved(outcome))
-        else:
-            self._checkpoints.life.interrupt("abandoned")
-
     async def _resolve_once_saved(self, outcome: Outcome) -> None:
+        """Something that the function left behind has cancelled its task, and anyio would do so for ever."""
         await self._checkpoints.instance.changes.commit(self._checkpoints.delivery, [])
         self._checkpoints.journal.resolve(self._entry, outcome)
 

@@ -104,6 +104,7 @@ async def _attempt(checkpoints: Checkpoints, target: str, call: StepCall) -> tup
             confirmed = checkpoints.commit(await checkpoints.snapshot(), entry if new else None)
             running = RunningStep(checkpoints, entry, call)
             if _may_lend_its_task(checkpoints, call):
+                checkpoints.has_lent_task = True
                 await running.run(confirmed)
                 if checkpoints.life.interruption:
                     await asyncio.sleep(0)  # This receives a cancel that was put off until the step ended.
@@ -122,9 +123,8 @@ async def _attempt(checkpoints: Checkpoints, target: str, call: StepCall) -> tup
 
 def _may_lend_its_task(checkpoints: Checkpoints, call: StepCall) -> bool:
     """Not to a step that must outlast a cancel, nor to one whose errors would chain to the handler's."""
-    return checkpoints.journal.is_alone and not (
-        call.limit or checkpoints.has_compensations or sys.exception()
-    )
+    is_free = checkpoints.journal.is_alone and checkpoints.delivery.lends_task
+    return is_free and not (call.limit or checkpoints.has_compensations or sys.exception())
 
 
 def _result(checkpoints: Checkpoints, entry: Entry, call: StepCall, running: RunningStep | None) -> Any:
