@@ -29,7 +29,7 @@ _BLOCK = 2.0
 _MOST_BUSY_STREAMS = 24  # Up to this many streams all stay with the busy reader.
 _QUIET_AFTER, _BUSY_WITHIN = 1.0, 0.02
 _QUIET_PAUSE = 0.5
-_WAITING_COUNT, _CATCH_UP_COUNT = 32, 512
+_WAITING_COUNT, _CATCH_UP_COUNT = 32, 384
 _READ_BYTES = 8 * MIB
 
 _Streams = list[tuple[bytes, list[Entry]]]

@@ -79,7 +79,7 @@ async def _work(
             hosting = worker_of(guild)
             # The default thresholds make the collector walk every queued message many times.
             gc.freeze()
-            gc.set_threshold(20_000, 20, 20)
+            gc.set_threshold(50_000, 20, 20)
             try:
                 await hosting.wait()
             except asyncio.CancelledError:

@@ -68,14 +68,14 @@ class ReadAhead:
         return self.wants_more()
 
     def wants_more(self) -> bool:
-        """True while the read-ahead is under half full, or while what fills it cannot be worked on.
+        """True while a quarter of the read-ahead is free, or while what fills it cannot be worked on.
 
         In the second case, messages for instances that already have some are spilled. That is how the
         keys behind a flooded one keep moving.
         """
         settings, scheduler = self._settings, self._scheduler
         room, room_bytes = self.room()
-        if room * 2 > settings.read_ahead and room_bytes * 2 > settings.read_ahead_bytes:
+        if room * 4 > settings.read_ahead and room_bytes * 4 > settings.read_ahead_bytes:
             return True
         return (
             len(scheduler.ready) + self.loading < (_ENOUGH_READY if room_bytes > 0 else 1)
