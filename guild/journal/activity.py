@@ -168,6 +168,17 @@ class Activity:
                 self._prune_at = 2 * len(self._timers) + 16
             self._timers.append(handle)
 
+    def start_afresh(self) -> bool:
+        """Make it fit for another handler, if the last has started no task and has cancelled its timers.
+
+        `asyncio.sleep` and `asyncio.timeout` cancel theirs however they end.
+        """
+        if self._started or not all(timer.cancelled() for timer in self._timers):
+            return False
+        self.used = False
+        self._timers.clear()
+        return True
+
     def name_of(self, task: _Task) -> str:
         """A name that the same task has in every run. The handler's own is empty."""
         if task is self.root:

@@ -73,6 +73,20 @@ async def test_a_handler_that_cancels_itself_fails_like_any_other(url):
         assert await guild.ask("main/other", Go(text="served")) == "served"
 
 
+async def test_a_task_is_used_again_after_a_sleep_but_not_after_a_branch(url, monkeypatch):
+    monkeypatch.setattr("guild.worker.partitions.instance._BURST_SECONDS", 60)
+    tasks = []
+
+    async def script(state, message, ctx):
+        tasks.append(asyncio.current_task())
+        await (asyncio.create_task(asyncio.sleep(0)) if message.text == "branch" else asyncio.sleep(1e-9))
+
+    async with Guild.run(guild_of(script), url) as guild:
+        await asyncio.gather(*(guild.send("main", Go(text=text)) for text in ("sleep", "branch", "last")))
+        await guild.wait_idle()
+    assert [task is tasks[0] for task in tasks] == [True, True, False]
+
+
 async def test_a_forgotten_watchdog_does_not_cancel_the_next_message(url):
     async def script(state, message, ctx):
         if message.text == "careless":

@@ -206,7 +206,7 @@ class Instance:
                 self._act_on(result, run, started)
             if (
                 run.life.failing
-                or handlers.used
+                or (handlers.used and not handlers.start_afresh())
                 or (run.checkpoints and run.checkpoints.step_names)  # What a step starts is not watched.
                 or handlers.root.cancelling()
                 or not _is_unchanged(clean_context)
