@@ -308,10 +308,13 @@ class Checkpoints:
             *self._unmark(),
         ]
 
-    def discard(self, batch: Batch) -> None:
-        discard_journal(self.id, self.journal.entries.values(), batch)
+    def discard(self) -> list[Effect]:
+        """What removes the journal. It does not refer to the run, which is then freed before its commit."""
+        effects: list[Effect] = [partial(discard_journal, self.id, [*self.journal.entries.values()])]
         if self._has_waited:
-            batch.drop(batch.keys.waiting_at, self.instance.address)
+            address = self.instance.address
+            effects.append(lambda batch: batch.drop(batch.keys.waiting_at, address))
+        return effects
 
     # What others write
 

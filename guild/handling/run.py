@@ -113,7 +113,7 @@ class Run:
         actor.clean = True
         result = Finished("ok", outbox.effects, state)
         if self.checkpoints and self.checkpoints.journal.stored:
-            result.effects.append(self.checkpoints.discard)
+            result.effects += self.checkpoints.discard()
         return result
 
     def handler_if_valid(self) -> Handler | None:
@@ -293,6 +293,6 @@ class Run:
         if (checkpoints := self.checkpoints) and checkpoints.journal.stored:
             result.effects += [
                 partial(send_compensations, checkpoints.journal.saved_entries()),
-                checkpoints.discard,
+                *checkpoints.discard(),
             ]
         return result

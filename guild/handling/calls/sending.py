@@ -35,8 +35,9 @@ async def send(
         raise InvalidValue("timeout= needs reply_to=, which is where the timeout would be reported.")
     delay_ms = 0 if delay is None else milliseconds(delay)
     at_ms = None if at is None else send_time(at, delay)
+    clock = outbox.services.clock  # If the effect referred to its outbox, the two would form a cycle.
     if at_ms is not None:
-        delay_ms = max(at_ms - outbox.services.clock.now_ms(), 0)
+        delay_ms = max(at_ms - clock.now_ms(), 0)
     timeout_ms = None if timeout is None else milliseconds(timeout)
     target = await outbox.resolve(to, on_behalf_of)
     answer_to = None if reply_to is None else await outbox.resolve(reply_to)
@@ -61,7 +62,7 @@ async def send(
         def deliver(batch: Batch) -> None:
             if timeout_ms is not None:
                 awaited = f"{recipient} to answer {name}"
-                left_ms = delay_ms if at_ms is None else max(at_ms - outbox.services.clock.now_ms(), 0)
+                left_ms = delay_ms if at_ms is None else max(at_ms - clock.now_ms(), 0)
                 batch.time_out_later(head["reply"], awaited, head, left_ms + timeout_ms, recipient)
             batch.deliver_after(target, head, body, delay_ms, at_ms)
 
