@@ -142,7 +142,8 @@ class GuildProcess:
             self.kill()
             os.close(self._lifeline)
             self._lifeline = None
-            print(f"--- {' '.join(self.popen.args[2:])}\n{self.stderr[-20_000:]}", file=sys.stderr)
+            if any("Worker ready" not in line for line in self.stderr.splitlines()):
+                print(f"--- {' '.join(self.popen.args[2:])}\n{self.stderr[-20_000:]}", file=sys.stderr)
             self._folder.cleanup()
 
 
