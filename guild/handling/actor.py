@@ -159,7 +159,10 @@ class Actor:
             try:
                 async with asyncio.timeout(self._settings.grace):
                     await agent.close()
-            except Exception:
+            except (Exception, asyncio.CancelledError) as error:
+                task = asyncio.current_task()
+                if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+                    raise  # Any other cancel comes from something that `close` has awaited.
                 log.exception("close() failed", agent=str(agent.id))
 
     def _checked(self, state: bytes) -> bytes:

@@ -12,6 +12,7 @@ from guild import (
     BaseAgent,
     BaseAgentProps,
     ChatRequest,
+    Context,
     DefinitionError,
     Guild,
     InvalidValue,
@@ -22,6 +23,7 @@ from guild import (
     rpc,
 )
 from tests.support.guilds import spec_of
+from tests.support.scripted import Go
 from tests.support.waiting import eventually
 
 
@@ -240,3 +242,18 @@ async def test_an_older_revision_does_not_undo_a_newer_one(url):
 
     async with Guild.run(spec(2), url), Guild.run(spec(1), url) as old:
         assert (await old.directory())["counter"].description == "r2"
+
+
+async def test_a_close_that_awaits_a_cancelled_task_fails_alone(url, caplog):
+    class Poller(Agent):
+        @rpc
+        async def go(self, message: Go, ctx: Context) -> None:
+            self.polling = asyncio.create_task(asyncio.sleep(600))
+
+        async def close(self):
+            self.polling.cancel()
+            await self.polling
+
+    async with Guild.run(spec_of(poller=Poller), url) as guild:
+        await asyncio.gather(guild.ask("poller/one", Go()), guild.ask("poller/two", Go()))
+    assert caplog.text.count("close() failed") == 2
