@@ -54,7 +54,7 @@ class Checkpoints:
         self.journal = outbox.journal = Journal(
             owner, self.life.activity, instance.actor.good, started_ms, outbox.next_slot, outbox.errors
         )
-        self.loading = self.resumed = self.has_lent_task = False
+        self.loading = self.resumed = False
         self.one_commit = False
         """Whether the handler takes batches, and so may make no checkpoint."""
         self.step_names: set[str] = set()
@@ -242,15 +242,6 @@ class Checkpoints:
         mismatch = replay.mismatch(f"failed with {describe(error).rstrip('.')},")
         mismatch.__cause__ = error
         return mismatch
-
-    def leave_a_lent_task(self) -> None:
-        """The handler was cancelled, perhaps by something that a step has left behind in its task.
-
-        A replay in a new task, which it lends to no step, shows whether the cancel was its own.
-        """
-        if self.has_lent_task and not (self.life.interruption or self.life.failing or self.life.over):
-            self.delivery.lends_task = False
-            self.life.interrupt("abandoned")
 
     async def end_steps(self, *, will_retry: bool) -> None:
         """For a handler that has failed. A later cancel or timeout does not let compensations overtake."""

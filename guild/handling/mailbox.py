@@ -59,8 +59,6 @@ class Delivery:
     finished: bool = False
     counted: bool = False
     """Whether it was counted towards its conversation's budget when a batch was gathered."""
-    lends_task: bool = True
-    """Whether its steps may run in its handler's task."""
 
     def track(self) -> Progress:
         """From now on, finishing the message removes its progress too."""

@@ -214,8 +214,6 @@ class Run:
         delivery, life, handler, services = self.delivery, self.life, self.handler, self.services
         if isinstance(error, KeyboardInterrupt | GeneratorExit):
             raise error
-        if isinstance(error, asyncio.CancelledError) and self.checkpoints:
-            self.checkpoints.leave_a_lent_task()
         retries = handler.mark.retries if handler else None
         attempt = delivery.attempt + (delivery.track().setbacks if self._is_behind() else 0)
         pause = retry_pause(error, attempt, retries, "reply" in self.head, services.settings)

@@ -97,6 +97,7 @@ class Activity:
         "branches",
         "context",
         "ended",
+        "looks_without_work",
         "loop",
         "on_interrupt",
         "on_stir",
@@ -115,6 +116,8 @@ class Activity:
         """That of the handler that is running in it."""
         self.stirred = False
         """Set whenever one of its callbacks is scheduled."""
+        self.looks_without_work = 0
+        """Counted by `Turns`. It starts again when a task is scheduled that has no standing cancel."""
         self.on_stir: Callable[[], None] | None = None
         self.on_interrupt: Callable[[], None] | None = None
         self.used = False
@@ -156,6 +159,12 @@ class Activity:
             owner = getattr(callback, "__self__", None)
             if owner is not self.root and isinstance(owner, asyncio.Task) and not owner.done():
                 self.name_of(owner)
+            if (
+                self.looks_without_work
+                and isinstance(owner, asyncio.Task)
+                and not _has_standing_cancel(owner)
+            ):
+                self.looks_without_work = 0
             self.stirred = True
             if self.on_stir:
                 self.on_stir()
@@ -253,7 +262,7 @@ class Activity:
 
     def has_a_standing_cancel(self) -> bool:
         """Whether one of its tasks is being cancelled over and over."""
-        return any(task.cancelling() > _MOST_PLAIN_CANCELS for task in (self.root, *self.branches))
+        return any(map(_has_standing_cancel, (self.root, *self.branches)))
 
     def deadlocked(self) -> list[_Task]:
         """The tasks that wait at a queue or an event, if all the others wait only for the handler's tasks."""
@@ -275,6 +284,10 @@ class Activity:
         if children := getattr(future, "_children", None):
             return all(map(self._is_own, children))
         return future in self.branches or (future is not None and future.done())
+
+
+def _has_standing_cancel(task: _Task) -> bool:
+    return task.cancelling() > _MOST_PLAIN_CANCELS
 
 
 def _function(frame: FrameType) -> tuple[str, str]:

@@ -7,8 +7,8 @@ Every task that is in a journalled call waits here for its *turn*, and `_look` g
 behind all callbacks that the loop had queued. If none of the handler's was scheduled meanwhile, then none
 is left, and the handler is *settled*. No count of loop turns and no clock decides that.
 
-There is one exception. anyio cancels a task again in every loop turn, for as long as that task waits for
-another. Such a handler would never settle, so it counts as settled at intervals.
+There is one exception. anyio cancels a task again in every loop turn, until that task has left its scope.
+Such a handler would never settle, so it counts as settled once none of its other tasks has run for a while.
 """
 
 import asyncio
@@ -49,6 +49,13 @@ class _Wait(NamedTuple):
     future: asyncio.Future[bool]
 
 
+class _CancelsTurn(asyncio.Future[bool]):
+    """A task that awaits it is not woken by a further cancel, so only the turn decides when it goes on."""
+
+    def cancel(self, msg: Any = None) -> bool:
+        return not self.done()
+
+
 class Turns:
     def __init__(self, runner: Runner, activity: Activity, replay: Replay) -> None:
         self.replay = replay
@@ -65,7 +72,7 @@ class Turns:
         self._nudged: list[str] = []
         self._cancelled: list[tuple[str, asyncio.Future[bool], asyncio.Future[Any] | None]] = []
         """The cancelled calls, each with the name of its task, and the step that must unwind first."""
-        self._working = self._stirs = 0
+        self._working = 0
         self.given = ""
         """The field whose turn it is."""
         self._looking: asyncio.Handle | None = None
@@ -78,8 +85,8 @@ class Turns:
         self._activity.on_stir = self._activity.on_interrupt = None
         if self._looking:
             self._looking.cancel()
-        for _, future, _ in self._cancelled:
-            future.cancel()
+        if self._cancelled:
+            self._end_cancelled()
 
     @property
     def at_rest(self) -> bool:
@@ -115,7 +122,7 @@ class Turns:
         names: a `TaskGroup` cancels in the order of a set, which differs from run to run. Steps are first
         left to unwind, which takes no time in a replay.
         """
-        task, future = asyncio.current_task(self._loop), self._loop.create_future()
+        task, future = asyncio.current_task(self._loop), _CancelsTurn(loop=self._loop)
         assert task
         self._cancelled.append((self._activity.name_of(task), future, unwinding))
         self._schedule_look()
@@ -195,7 +202,7 @@ class Turns:
         if self._activity.stirred and not self._cannot_settle():
             self.look_again()
             return
-        self._stirs = 0
+        self._activity.looks_without_work = 0
         if self._interrupted:
             self._unblock()
         elif self._paused:
@@ -211,8 +218,10 @@ class Turns:
             self._start_waiting()
 
     def _cannot_settle(self) -> bool:
-        self._stirs += 1
-        return self._stirs % _LOOKS_UNDER_A_STANDING_CANCEL == 0 and self._activity.has_a_standing_cancel()
+        activity = self._activity
+        activity.looks_without_work += 1
+        is_due = activity.looks_without_work % _LOOKS_UNDER_A_STANDING_CANCEL == 0
+        return is_due and activity.has_a_standing_cancel()
 
     def _next_turn(self) -> Callable[[], None] | None:
         if self._cancelled:
@@ -272,13 +281,13 @@ class Turns:
 
     def _interrupt(self) -> None:
         self._interrupted = True
+        self._end_cancelled()
         self._schedule_look()
 
     def _unblock(self) -> None:
         """One cancel may not end a handler. A failing `TaskGroup` swallows it, and a `finally` may start
         tasks whose calls are all refused, and then wait to hear from them."""
         calls = [wait.future for wait in (*self._waits.values(), *self._held)]
-        calls += [future for _, future, _ in self._cancelled]
         for blocked in [call for call in calls if not call.done()] or self._activity.deadlocked():
             blocked.cancel()
 

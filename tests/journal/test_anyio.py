@@ -113,7 +113,7 @@ async def test_a_step_that_fails_and_leaves_a_task_group_behind_is_retried(url):
         assert await guild.ask("main", Go(), timeout=20) == 2
 
 
-@pytest.mark.parametrize("waits_in", ["a call", "plain asyncio"])
+@pytest.mark.parametrize("waits_in", ["a call", "a step", "plain asyncio"])
 async def test_what_a_step_left_behind_does_not_cancel_its_handler_later(url, waits_in):
     calls, may_close, closed = [], asyncio.Event(), asyncio.Event()
 
@@ -131,12 +131,15 @@ async def test_what_a_step_left_behind_does_not_cancel_its_handler_later(url, wa
         calls.append("read")
         return await anext(lines())
 
+    async def outwait():
+        await closed.wait()
+        await asyncio.sleep(0)
+
     async def script(state, message, ctx):
         line = await ctx.step("read", read)
         may_close.set()
-        if waits_in == "plain asyncio":
-            await closed.wait()
-            await asyncio.sleep(0)
+        if waits_in != "a call":
+            await (ctx.step("outwait", outwait) if waits_in == "a step" else outwait())
         await ctx.sleep(0.05)
         return line
 
@@ -156,3 +159,64 @@ async def test_a_handler_that_is_cancelled_by_its_own_leftovers_fails_like_any_o
         with pytest.raises(RemoteError, match="CancelledError"):
             await guild.ask("main", Go(), timeout=20)
         assert await guild.ask("main", Go(text="next"), timeout=20) == "next"
+
+
+async def test_the_losers_of_a_race_end_in_the_same_order_on_every_run(redis_url):
+    orders = []
+
+    async def script(state, message, ctx):
+        order = []
+
+        async def loser(number):
+            try:
+                await ctx.sleep(600)
+            finally:
+                order.append(number)
+
+        async with anyio.create_task_group() as group:
+            for number in range(8):
+                group.start_soon(loser, number)
+            await ctx.ask("peer", Note(text="winner"))
+            group.cancel_scope.cancel()
+        orders.append(order)
+        await ctx.wait_for(Resume)
+
+    await across_a_restart(guild_of(script), redis_url)
+    assert orders == [[*range(8)]] * 2
+
+
+async def test_under_a_standing_cancel_no_result_comes_while_another_branch_can_run(url):
+    async def script(state, message, ctx):
+        done = []
+
+        async def tidy_afterwards():
+            try:
+                await ctx.sleep(600)
+            finally:
+                await crunching
+
+        async def loser():
+            async with asyncio.TaskGroup() as group:
+                group.create_task(tidy_afterwards())
+
+        async def crunch():
+            await ctx.sleep(0.05)
+            counting = asyncio.create_task(count())
+            for number in range(2000):
+                done.append(number)
+                await asyncio.sleep(0)
+            return await counting
+
+        async def count():
+            await ctx.step("at once", asyncio.sleep, 0)
+            return len(done)
+
+        async with anyio.create_task_group() as group:
+            group.start_soon(loser)
+            await ctx.ask("peer", Note(text="winner"))
+            crunching = asyncio.create_task(crunch())
+            group.cancel_scope.cancel()
+        return await crunching
+
+    async with Guild.run(guild_of(script), url) as guild:
+        assert await guild.ask("main", Go(), timeout=20) == 2000

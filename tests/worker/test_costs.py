@@ -109,7 +109,7 @@ async def test_plain_handlers_in_a_row_share_a_task(url, monkeypatch):
     tasks = set()
 
     async def script(state, message, ctx):
-        tasks.add(asyncio.current_task())
+        tasks.add(asyncio.current_task().get_name())
 
     async with Guild.run(guild_of(script), url) as guild:
         await asyncio.gather(*(guild.send("main", Go()) for _ in range(100)))

@@ -30,7 +30,7 @@ async def test_instances_share_a_task_only_if_they_are_nobodys_own(url, scope, s
     tasks = []
 
     async def script(state, message, ctx):
-        tasks.append(asyncio.current_task())
+        tasks.append(asyncio.current_task().get_name())
 
     spec = spec_of(main=(scripted(script), {"scope": scope, "concurrency": 1, "partitions": 1}))
     async with Guild.connect(spec, url) as client:
@@ -40,7 +40,7 @@ async def test_instances_share_a_task_only_if_they_are_nobodys_own(url, scope, s
     assert (len(tasks), len(set(tasks)) < 20) == (20, shares)
 
 
-async def test_a_step_that_borrows_its_handlers_task_leaves_nothing_in_it(url):
+async def test_a_step_leaves_nothing_in_its_handlers_task(url):
     tenant = contextvars.ContextVar("tenant", default="nobody")
 
     async def meddle():
@@ -51,12 +51,12 @@ async def test_a_step_that_borrows_its_handlers_task_leaves_nothing_in_it(url):
         return id(asyncio.current_task())
 
     async def script(state, message, ctx):
-        borrowed = await ctx.step("meddle", meddle) == id(asyncio.current_task())
+        shared = await ctx.step("meddle", meddle) == id(asyncio.current_task())
         await ctx.step("again", meddle)
-        return [borrowed, tenant.get(), asyncio.current_task().cancelling()]
+        return [shared, tenant.get(), asyncio.current_task().cancelling()]
 
     async with Guild.run(guild_of(script), url) as guild:
-        assert await guild.ask("main", Go()) == [True, "nobody", 0]
+        assert await guild.ask("main", Go()) == [False, "nobody", 0]
 
 
 async def test_a_handler_that_cancels_itself_fails_like_any_other(url):
@@ -78,13 +78,13 @@ async def test_a_task_is_used_again_after_a_sleep_but_not_after_a_branch(url, mo
     tasks = []
 
     async def script(state, message, ctx):
-        tasks.append(asyncio.current_task())
+        tasks.append(asyncio.current_task().get_name())
         await (asyncio.create_task(asyncio.sleep(0)) if message.text == "branch" else asyncio.sleep(1e-9))
 
     async with Guild.run(guild_of(script), url) as guild:
         await asyncio.gather(*(guild.send("main", Go(text=text)) for text in ("sleep", "branch", "last")))
         await guild.wait_idle()
-    assert [task is tasks[0] for task in tasks] == [True, True, False]
+    assert [task == tasks[0] for task in tasks] == [True, True, False]
 
 
 async def test_a_forgotten_watchdog_does_not_cancel_the_next_message(url):
@@ -127,6 +127,24 @@ async def test_a_task_that_is_left_behind_cannot_cancel_the_next_message(url, in
         await asyncio.gather(*(guild.send("main", Go(text=text)) for text in ("careless", "next")))
         await guild.wait_idle()
         assert await notes(guild, "main") == ["careless 1", "next 1"]
+
+
+async def test_a_task_that_a_handler_has_given_away_serves_no_other_message(url, monkeypatch):
+    monkeypatch.setattr("guild.worker.partitions.instance._BURST_SECONDS", 60)
+    holders = []
+
+    async def script(state, message, ctx):
+        if message.text == "careless":
+            await asyncio.sleep(1e-9)
+            holders.append(asyncio.current_task())  # As a cancel scope does that is never left.
+        else:
+            holders.pop().cancel()
+            await asyncio.sleep(0)
+        return message.text
+
+    async with Guild.run(guild_of(script), url) as guild:
+        texts = ["careless", "next"] * 3
+        assert await asyncio.gather(*(guild.ask("main", Go(text=text)) for text in texts)) == texts
 
 
 async def test_the_event_loop_is_as_it_was_while_no_handler_can_run(url):

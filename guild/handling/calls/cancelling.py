@@ -31,10 +31,6 @@ def cancelled_in_turn(
 async def wait_for_turn(checkpoints: Checkpoints, unwinding: asyncio.Future[Any] | None = None) -> None:
     """Further cancels meanwhile count as the same one. A run that is ending has no more turns."""
     life = checkpoints.life
-    if checkpoints.journal.is_alone:  # So nothing of the handler's own has cancelled it.
-        checkpoints.leave_a_lent_task()
-    turn = None
-    while not (life.over or life.failing or life.interruption or (turn and turn.done())):
-        turn = turn or checkpoints.journal.turns.after_cancel(unwinding)
+    if not (life.over or life.failing or life.interruption):
         with suppress(asyncio.CancelledError):
-            await asyncio.shield(turn)
+            await checkpoints.journal.turns.after_cancel(unwinding)

@@ -1,16 +1,16 @@
 """One attempt at a step: its wait at a limit, its function, and the record of how that ended.
 
 The function is no part of the handler: whatever it does in the event loop, the handler sees only one result,
-in its turn, as it would in a replay. So it has a context of its own, and usually a task. A handler that has
-nothing else going on lends it its task, which costs much less.
+in its turn, as it would in a replay. So it has a context and a task of its own, which ends with it. What it
+leaves behind, such as an open cancel scope, can then cancel nothing else.
 """
 
 import asyncio
 import contextvars
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import nullcontext
-from types import FunctionType, coroutine
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from guild.core.errors import StepTimeout
@@ -49,11 +49,8 @@ class RunningStep:
         self._context.run(_leave_the_handler, call.name)
 
     def start(self, confirmed: Awaitable[Any]) -> None:
-        """Run it in a task of its own."""
-        self._start_task(self.run(confirmed))
-
-    def _start_task(self, work: Coroutine[Any, Any, None]) -> None:
-        self.task = asyncio.create_task(work, context=self._context)
+        """Run it beside the handler."""
+        self.task = asyncio.create_task(self.run(confirmed), context=self._context)
         self.task.add_done_callback(self._ended, context=self._context)
         self._checkpoints.steps[self.task] = self.stop
         self._checkpoints.journal.turns.start_work()
@@ -75,8 +72,7 @@ class RunningStep:
             return None
         life.running_steps += 1
         try:
-            calling = self._call_plainly() or self._call_in_time()
-            result = await (calling if self.task else _within(self._context, calling))
+            result = await self._call_in_own_task()
             written = values.write_result(self._call.fn, result, checkpoints.outbox.settings)
         except BaseException as error:
             return self._failed(error)
@@ -89,20 +85,9 @@ class RunningStep:
             # The outcome goes alone: the handler's other tasks may be anywhere, and it may have failed.
             outcome = Outcome(checkpoints.now_ms(), *written)
             save = checkpoints.write(outcome.to_fields(self._entry.slot))
-            try:
-                await checkpoints.instance.changes.commit(checkpoints.delivery, [save])
-            except asyncio.CancelledError as error:
-                is_ours = self.stopped or life.interruption or checkpoints.services.is_worker_failure(error)
-                if self.task and not is_ours:
-                    self._start_task(self._resolve_once_saved(outcome))
-                raise
+            await checkpoints.instance.changes.commit(checkpoints.delivery, [save])
             journal.resolve(self._entry, outcome)
         return None
-
-    async def _resolve_once_saved(self, outcome: Outcome) -> None:
-        """Something that the function left behind has cancelled its task, and anyio would do so for ever."""
-        await self._checkpoints.instance.changes.commit(self._checkpoints.delivery, [])
-        self._checkpoints.journal.resolve(self._entry, outcome)
 
     async def _get_permit(self, limit: str) -> None:
         checkpoints, slot = self._checkpoints, self._entry.slot
@@ -127,6 +112,22 @@ class RunningStep:
         release, self._release = self._release, None
         if release:
             release()
+
+    async def _call_in_own_task(self) -> Any:
+        """A cancel is passed on to the function, and raised here only if the function raises it."""
+        ending: list[tuple[Any, BaseException | None]] = []
+
+        async def call() -> None:
+            try:
+                ending.append((await (self._call_plainly() or self._call_in_time()), None))
+            except BaseException as error:  # If a task raised SystemExit, the event loop would end.
+                ending.append((None, error))
+
+        await asyncio.create_task(call(), context=self._context)
+        result, error = ending.pop()
+        if error is not None:
+            raise error
+        return result
 
     def _call_plainly(self) -> Coroutine[Any, Any, Any] | None:
         """The function's own coroutine, if nothing needs to go around it."""
@@ -181,11 +182,7 @@ class RunningStep:
         checkpoints = self._checkpoints
         if checkpoints.life.interruption or not isinstance(error, Exception | asyncio.CancelledError):
             return not isinstance(error, Exception)
-        if isinstance(error, asyncio.CancelledError) and checkpoints.life.activity:
-            if checkpoints.services.is_worker_failure(error):
-                return True
-            checkpoints.life.activity.root.uncancel()
-        return False
+        return isinstance(error, asyncio.CancelledError) and checkpoints.services.is_worker_failure(error)
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         checkpoints = self._checkpoints
@@ -199,19 +196,3 @@ class RunningStep:
 def _leave_the_handler(step_name: str) -> None:
     activity.current.set(None)
     in_step.set(step_name)
-
-
-@coroutine
-def _within(context: contextvars.Context, work: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
-    """Await a coroutine in the present task, but in another context."""
-    resume: Callable[[Any], Any] = work.send
-    value: Any = None
-    while True:
-        try:
-            awaited = context.run(resume, value)
-        except StopIteration as end:
-            return end.value
-        try:
-            resume, value = work.send, (yield awaited)
-        except BaseException as error:
-            resume, value = work.throw, error

@@ -103,8 +103,7 @@ async def _attempt(checkpoints: Checkpoints, target: str, call: StepCall) -> tup
                 await journal.until_replayed(entry)
             confirmed = checkpoints.commit(await checkpoints.snapshot(), entry if new else None)
             running = RunningStep(checkpoints, entry, call)
-            if _may_lend_its_task(checkpoints, call):
-                checkpoints.has_lent_task = True
+            if _may_run_in_line(checkpoints, call):
                 await running.run(confirmed)
                 if checkpoints.life.interruption:
                     await asyncio.sleep(0)  # This receives a cancel that was put off until the step ended.
@@ -121,10 +120,14 @@ async def _attempt(checkpoints: Checkpoints, target: str, call: StepCall) -> tup
     return entry, running
 
 
-def _may_lend_its_task(checkpoints: Checkpoints, call: StepCall) -> bool:
-    """Not to a step that must outlast a cancel, nor to one whose errors would chain to the handler's."""
-    is_free = checkpoints.journal.is_alone and checkpoints.delivery.lends_task
-    return is_free and not (call.limit or checkpoints.has_compensations or sys.exception())
+def _may_run_in_line(checkpoints: Checkpoints, call: StepCall) -> bool:
+    """A handler with nothing else going on can await its step directly, which costs much less.
+
+    A step that must outlast a cancel cannot be, nor one whose error would chain to one of the handler's.
+    """
+    return checkpoints.journal.is_alone and not (
+        call.limit or checkpoints.has_compensations or sys.exception()
+    )
 
 
 def _result(checkpoints: Checkpoints, entry: Entry, call: StepCall, running: RunningStep | None) -> Any:

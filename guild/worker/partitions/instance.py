@@ -6,6 +6,7 @@ instance can be in between, and `sleepers.py` what is left of a waiting handler 
 
 import asyncio
 import contextvars
+import sys
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from time import monotonic
@@ -196,6 +197,7 @@ class Instance:
                     or first
                 )
             run = self.run = Run(first, self, self._services, handlers)
+            references = sys.getrefcount(handlers.root)
             result = await run.execute(self._shared.watch, self._crash_mark.set if self._crash_mark else None)
             self.run = None
             if type(first) is Bundle:
@@ -207,7 +209,7 @@ class Instance:
             if (
                 run.life.failing
                 or (handlers.used and not handlers.start_afresh())
-                or (run.checkpoints and run.checkpoints.step_names)  # What a step starts is not watched.
+                or sys.getrefcount(handlers.root) > references  # Whoever holds on to the task may cancel it.
                 or handlers.root.cancelling()
                 or not _is_unchanged(clean_context)
             ):
