@@ -155,13 +155,13 @@ class Actor:
 
     async def close(self, log: "FilteringBoundLogger") -> None:
         agent, self.agent, self.clean = self.agent, None, False
-        if agent is not None:
+        if agent is not None and (task := asyncio.current_task()):
+            cancels = task.cancelling()
             try:
                 async with asyncio.timeout(self._settings.grace):
-                    await agent.close()
+                    await asyncio.create_task(agent.close())
             except (Exception, asyncio.CancelledError) as error:
-                task = asyncio.current_task()
-                if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+                if isinstance(error, asyncio.CancelledError) and task.cancelling() > cancels:
                     raise  # Any other cancel comes from something that `close` has awaited.
                 log.exception("close() failed", agent=str(agent.id))
 

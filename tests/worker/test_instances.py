@@ -1,6 +1,7 @@
 """The contract of instances and of the live directory, on real Redis and on `memory://`."""
 
 import asyncio
+from contextlib import suppress
 from contextvars import ContextVar
 
 import pytest
@@ -251,6 +252,9 @@ async def test_a_close_that_awaits_a_cancelled_task_fails_alone(url, caplog):
             self.polling = asyncio.create_task(asyncio.sleep(600))
 
         async def close(self):
+            with suppress(ExceptionGroup):  # In Python 3.11, this leaves its task counted as cancelled.
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(asyncio.wait_for(asyncio.Event().wait(), 0))
             self.polling.cancel()
             await self.polling
 
