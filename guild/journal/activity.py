@@ -117,7 +117,7 @@ class Activity:
         self.stirred = False
         """Set whenever one of its callbacks is scheduled."""
         self.looks_without_work = 0
-        """Counted by `Turns`. It starts again when a task is scheduled that has no standing cancel."""
+        """Counted by `Turns`. It starts again whenever a task is woken by anything but a cancel."""
         self.on_stir: Callable[[], None] | None = None
         self.on_interrupt: Callable[[], None] | None = None
         self.used = False
@@ -159,11 +159,7 @@ class Activity:
             owner = getattr(callback, "__self__", None)
             if owner is not self.root and isinstance(owner, asyncio.Task) and not owner.done():
                 self.name_of(owner)
-            if (
-                self.looks_without_work
-                and isinstance(owner, asyncio.Task)
-                and not _has_standing_cancel(owner)
-            ):
+            if self.looks_without_work and isinstance(owner, asyncio.Task) and not _is_woken_by_cancel(owner):
                 self.looks_without_work = 0
             self.stirred = True
             if self.on_stir:
@@ -262,7 +258,7 @@ class Activity:
 
     def has_a_standing_cancel(self) -> bool:
         """Whether one of its tasks is being cancelled over and over."""
-        return any(map(_has_standing_cancel, (self.root, *self.branches)))
+        return any(task.cancelling() > _MOST_PLAIN_CANCELS for task in (self.root, *self.branches))
 
     def deadlocked(self) -> list[_Task]:
         """The tasks that wait at a queue or an event, if all the others wait only for the handler's tasks."""
@@ -286,8 +282,9 @@ class Activity:
         return future in self.branches or (future is not None and future.done())
 
 
-def _has_standing_cancel(task: _Task) -> bool:
-    return task.cancelling() > _MOST_PLAIN_CANCELS
+def _is_woken_by_cancel(task: _Task) -> bool:
+    awaited = getattr(task, "_fut_waiter", None)
+    return awaited is not None and awaited.cancelled()
 
 
 def _function(frame: FrameType) -> tuple[str, str]:

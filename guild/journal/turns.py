@@ -8,7 +8,7 @@ behind all callbacks that the loop had queued. If none of the handler's was sche
 is left, and the handler is *settled*. No count of loop turns and no clock decides that.
 
 There is one exception. anyio cancels a task again in every loop turn, until that task has left its scope.
-Such a handler would never settle, so it counts as settled once none of its other tasks has run for a while.
+Such a handler would never settle, so it counts as settled once only cancels have woken its tasks for a while.
 """
 
 import asyncio
@@ -226,7 +226,9 @@ class Turns:
     def _next_turn(self) -> Callable[[], None] | None:
         if self._cancelled:
             unwinding = any(step and not step.done() for _, _, step in self._cancelled)
-            return None if unwinding else self._end_cancelled
+            if unwinding:
+                return None
+            return self._end_first_siblings if self._activity.stirred else self._end_cancelled
         if field := self._next_recorded() or next(filter(self._is_due, sorted(self._any_time)), None):
             return partial(self._give, field)
         if not self.replay.done:
@@ -273,6 +275,15 @@ class Turns:
         cancelled, self._cancelled = self._cancelled, []
         for _, future, _ in sorted(cancelled, key=lambda call: call[0]):
             self._wake(future, False)
+
+    def _end_first_siblings(self) -> None:
+        """Tasks under a standing cancel wake in the order of a set, so only one gets its children back."""
+        parents = [name.rpartition(".")[0] for name, _, _ in self._cancelled]
+        first, calls = min(parents), list(zip(parents, self._cancelled, strict=True))
+        self._cancelled = [call for parent, call in calls if parent == first]
+        self._end_cancelled()
+        self._cancelled = [call for parent, call in calls if parent != first]
+        self.look_again()
 
     def _wake(self, future: asyncio.Future[bool], has_turn: bool) -> None:
         if not future.done():

@@ -161,7 +161,8 @@ async def test_a_handler_that_is_cancelled_by_its_own_leftovers_fails_like_any_o
         assert await guild.ask("main", Go(text="next"), timeout=20) == "next"
 
 
-async def test_the_losers_of_a_race_end_in_the_same_order_on_every_run(redis_url):
+@pytest.mark.parametrize("with_children", [False, True])
+async def test_the_losers_of_a_race_end_in_the_same_order_on_every_run(redis_url, with_children):
     orders = []
 
     async def script(state, message, ctx):
@@ -169,7 +170,8 @@ async def test_the_losers_of_a_race_end_in_the_same_order_on_every_run(redis_url
 
         async def loser(number):
             try:
-                await ctx.sleep(600)
+                async with asyncio.TaskGroup() as children:
+                    children.create_task(ctx.sleep(600)) if with_children else await ctx.sleep(600)
             finally:
                 order.append(number)
 
@@ -217,6 +219,36 @@ async def test_under_a_standing_cancel_no_result_comes_while_another_branch_can_
             crunching = asyncio.create_task(crunch())
             group.cancel_scope.cancel()
         return await crunching
+
+    async with Guild.run(guild_of(script), url) as guild:
+        assert await guild.ask("main", Go(), timeout=20) == 2000
+
+
+async def test_no_result_comes_while_a_shielded_clean_up_can_run(url):
+    async def script(state, message, ctx):
+        done, began = [], asyncio.Event()
+
+        async def loser():
+            try:
+                await ctx.sleep(600)
+            finally:
+                with anyio.CancelScope(shield=True):
+                    began.set()
+                    for number in range(2000):
+                        done.append(number)
+                        await asyncio.sleep(0)
+
+        async def count():
+            await began.wait()
+            await ctx.step("at once", asyncio.sleep, 0)
+            return len(done)
+
+        counting = asyncio.create_task(count())
+        async with anyio.create_task_group() as group:
+            group.start_soon(loser)
+            await ctx.ask("peer", Note(text="winner"))
+            group.cancel_scope.cancel()
+        return await counting
 
     async with Guild.run(guild_of(script), url) as guild:
         assert await guild.ask("main", Go(), timeout=20) == 2000
