@@ -27,6 +27,8 @@ class Commons:
         self.router = Router(spec.routes, settings) if spec.routes else None
         self.shards = shards.twin(patience=None)
         """By which a tenure reaches the shards other than its own."""
+        self.started = asyncio.Event()
+        """Set once the start can no longer fail for want of Redis. Until then, no shard is joined."""
         self.courier: Courier | None = None
         if len(shards) > 1:
             watching = (observer.batch_class, observer.committed) if observer else (None, None)

@@ -63,6 +63,8 @@ class ShardWorker:
     async def _connect(self) -> tuple[Broker, str]:
         """Make sure that the guild is declared, and return a broker that is pinned to that server."""
         first = not self._generation
+        if not self._is_first:
+            await self._commons.started.wait()
         broker = self._broker.twin() if first and self._is_first else self._broker.twin(patience=None)
         try:
             for warning in await check_server(broker):
@@ -81,6 +83,7 @@ class ShardWorker:
             ]
             await declare(self._commons, catalog, missing, overwrite=anew)
             self._generation = catalog.generation
+            self._commons.started.set()
             return broker.twin(patience=None, pinned=True, identity=identity), catalog.generation
         finally:
             await broker.close()

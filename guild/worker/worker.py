@@ -33,6 +33,8 @@ class Worker:
         # Permits at a limit last as long as a heartbeat in the first shard.
         present = sorted({*served, 0} if spec.limits else {*served})
         self._parts = [ShardWorker(commons, shards[n], self.hostings if n in served else {}) for n in present]
+        if 0 not in present:
+            commons.started.set()
         self._stopping = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 

@@ -15,6 +15,7 @@ from guild import (
     Guild,
     InvalidValue,
     Overloaded,
+    Unavailable,
     UserProxyAgent,
     event,
     rpc,
@@ -369,3 +370,20 @@ async def test_a_worker_that_is_stopping_keeps_its_permits_until_its_steps_end(r
         await stopping
         await other.wait_idle()
     assert (seen, running) == ([1], [1, 2])
+
+
+async def test_a_worker_that_cannot_start_in_the_first_shard_joins_no_other(url, monkeypatch):
+    reached = []
+
+    async def check_server(broker):
+        reached.append(broker.keys.shard)
+        if broker.keys.shard == 0:
+            await asyncio.sleep(0)
+            raise Unavailable("The first shard is away.")
+        return []
+
+    monkeypatch.setattr("guild.worker.shard_worker.check_server", check_server)
+    with pytest.raises(Unavailable, match="first shard"):
+        async with Guild.run(spec_of(passer=Passer).model_copy(update={"shards": 3}), url):
+            pass
+    assert reached == [0]
