@@ -94,8 +94,10 @@ class ShardWorker:
         """Returns what ended the tenure, or None if the worker was told to stop."""
         self.tenure, leaving, failed = tenure, True, tenure.tasks.failed
         try:
-            await first_of(tenure.tasks.spawn(tenure.begin()), failed, stopping)
-            if not failed.done() and not stopping.is_set():
+            await first_of(beginning := tenure.tasks.spawn(tenure.begin()), failed, stopping)
+            if tenure.has_partitions:  # Handlers may be running already, and must get their grace.
+                await first_of(beginning, failed)
+            if beginning.done() and not failed.done():
                 self.working.set()
                 self._log.info("Worker ready", agents=list(tenure.agents))
                 await first_of(failed, stopping)

@@ -153,6 +153,10 @@ class Tenure:
 
     # Starting and stopping
 
+    @property
+    def has_partitions(self) -> bool:
+        return any(agent.partitions for agent in self.agents.values())
+
     async def begin(self) -> None:
         await follow_notifications(
             self._broker,

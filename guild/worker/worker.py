@@ -68,6 +68,8 @@ class Worker:
     async def stop(self) -> None:
         """Hand everything over. If this is cancelled, the worker stops at once instead."""
         if task := self._task:
+            if not task.done():
+                self.log.info("Draining", grace=self.spec.settings.grace)
             self._stopping.set()
             try:
                 await asyncio.wait(

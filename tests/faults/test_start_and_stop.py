@@ -5,7 +5,9 @@ import random
 import threading
 
 from guild import Guild
+from guild.worker.tenure import Tenure
 from tests.faults.scenes import PATIENCE, assert_each_arrived_once_in_order, relay_spec, send_numbers
+from tests.support.scripted import Go, guild_of, notes
 from tests.support.servers import RedisServer
 from tests.support.waiting import eventually
 
@@ -48,3 +50,34 @@ async def test_a_busy_guild_that_is_stopped_at_any_moment_leaves_no_task_thread_
             async with Guild.run(spec, server.url):
                 await assert_each_arrived_once_in_order(client, 1 + ROUNDS * 10, keys)
     assert caplog.text == ""
+
+
+async def test_a_handler_that_began_during_the_start_gets_its_grace(redis_url, monkeypatch, caplog):
+    began, may_end, begin = asyncio.Event(), asyncio.Event(), Tenure.begin
+
+    async def begin_slowly(tenure):
+        await begin(tenure)
+        await may_end.wait()
+
+    async def script(state, message, ctx):
+        began.set()
+        await may_end.wait()
+        state.texts.append("finished")
+
+    async def serve():
+        async with Guild.run(spec, redis_url):
+            raise AssertionError("It was stopped before it had started.")
+
+    monkeypatch.setattr(Tenure, "begin", begin_slowly)
+    caplog.set_level("INFO", "guild")
+    spec = guild_of(script)
+    async with Guild.connect(spec, redis_url) as client:
+        await client.send("main", Go())
+        serving = asyncio.create_task(serve())
+        await began.wait()
+        serving.cancel()
+        await eventually(lambda: "Draining" in caplog.text)
+        may_end.set()
+        await asyncio.wait([serving])
+        assert serving.cancelled()
+        assert await notes(client, "main") == ["finished"]

@@ -3,7 +3,7 @@
 import gc
 import os
 import sys
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -80,10 +80,8 @@ async def _work(
             # The default thresholds make the collector walk every queued message many times.
             gc.freeze()
             gc.set_threshold(50_000, 20, 20)
-            try:
+            with suppress(asyncio.CancelledError):
                 await hosting.wait()
-            except asyncio.CancelledError:
-                hosting.log.info("Draining", grace=spec.settings.grace)
 
     await shutdown.serve_until_signalled(serve, patience=shutdown.time_to_drain(spec.settings))
 
