@@ -4,6 +4,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTHONS := $(or $(PYTHON),python3 python3.14 python3.13 python3.12 python3.11 python)
 
+# Tests spend half their time waiting for servers and leases, so three at a time suit two cores.
+LANES := 3
+
 export PATH := $(CURDIR)/.tools/redis/bin:$(CURDIR)/.tools/node/bin:$(PATH)
 
 # The tests start hundreds of Python processes, and each would otherwise compile all of Guild.
@@ -16,15 +19,15 @@ run: .venv/.installed server
 	@$(BIN)/python agents/demo.py
 
 test: lint server test-typescript
-	$(BIN)/pytest -n 2
-	$(BIN)/pytest -n 2 --shards 3 -k "not memory" $(SHARDED_SHARE)
+	$(BIN)/pytest -n $(LANES)
+	$(BIN)/pytest -n $(LANES) --shards 3 -k "not memory" $(SHARDED_SHARE)
 
 # The behaviour tests on guilds of three shards. `make test` runs a share of them.
 SHARDED_SHARE = $(patsubst %,tests/handling/test_%.py,outcomes cancel sessions questions ask_anyone streaming) \
 	tests/workflows/test_undo.py
 .PHONY: test-shards
 test-shards: .venv/.installed-dev server
-	$(BIN)/pytest -n 2 --shards 3 $(addprefix tests/,handling worker client api workflows builtin testing journal)
+	$(BIN)/pytest -n $(LANES) --shards 3 $(addprefix tests/,handling worker client api workflows builtin testing journal)
 
 # The quick loop: all but the tests that start a process, such as Redis or a worker.
 check: lint
@@ -195,11 +198,11 @@ FETCH = $(CONDA) create --yes --quiet --override-channels --channel conda-forge 
 .PHONY: test-servers
 test-servers: .venv/.installed-dev server $(SERVERS) $(NEWEST) $(OTHER_PYTHON)
 	@for server in $(abspath $(SERVERS)); do \
-		"$$server" --version && GUILD_REDIS_SERVER="$$server" $(BIN)/pytest -n 2 $(TESTS) || exit 1; \
+		"$$server" --version && GUILD_REDIS_SERVER="$$server" $(BIN)/pytest -n $(LANES) $(TESTS) || exit 1; \
 	done
 	$(OTHER_PYTHON) -m venv --clear .tools/other-venv
 	.tools/other-venv/bin/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[dev]"
-	GUILD_REDIS_SERVER=$(abspath $(NEWEST)) .tools/other-venv/bin/pytest -n 2 $(TESTS)
+	GUILD_REDIS_SERVER=$(abspath $(NEWEST)) .tools/other-venv/bin/pytest -n $(LANES) $(TESTS)
 
 .tools/redis-%/bin/redis-server:
 	$(FETCH) redis-server=$*
