@@ -3,6 +3,7 @@
 import asyncio
 from itertools import count
 
+from guild import SendUncertain
 from guild.core.ids import partition_of
 from guild.streams.scripts import script_command
 from tests.faults.agents.relay import First, Last, Numbered
@@ -33,8 +34,10 @@ async def assert_each_arrived_once_in_order(guild, how_many, keys=KEYS):
 class Traffic:
     """Sends numbers to every key for as long as its `async with` block lasts, then checks the outcome."""
 
-    def __init__(self, guild):
+    def __init__(self, guild, *, repeats=False):
+        """If it `repeats`, it follows a `SendUncertain` as the manual says."""
         self.sent = 0
+        self._repeats = repeats
         self._guild = guild
         self._enough = False
 
@@ -64,8 +67,18 @@ class Traffic:
                     await asyncio.sleep(0.01)
 
     async def _send(self):
-        await send_numbers(self._guild, [self.sent])
+        await asyncio.gather(*(self._send_to(f"first/{key}", Numbered(number=self.sent)) for key in KEYS))
         self.sent += 1
+
+    async def _send_to(self, address, message):
+        key = None
+        while True:
+            try:
+                return await self._guild.send(address, message, idempotency_key=key)
+            except SendUncertain as error:
+                if not self._repeats:
+                    raise
+                key = error.idempotency_key
 
     async def _keep_sending(self):
         while not self._enough:

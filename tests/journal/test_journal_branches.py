@@ -217,7 +217,7 @@ async def test_a_branch_that_still_waits_ends_with_its_handler(url):
 
     async def script(state, message, ctx):
         branches.append(asyncio.create_task(ctx.ask_user("Well?", user_id="ann")))
-        await asyncio.gather(branches[0], ctx.wait_for(Resume, timeout=0.05))
+        await asyncio.gather(branches[-1], ctx.wait_for(Resume, timeout=0.05))
 
     async with Guild.run(guild_of(script), url) as guild:
         await guild.send("main", Go())

@@ -108,7 +108,8 @@ async def test_a_planned_failover_of_a_shard_loses_no_send(how, wait_replicas):
         cluster.add_replica("{test}")
         async with (
             Guild.run(spec(wait_replicas=wait_replicas), cluster.url) as guild,
-            Traffic(guild) as traffic,
+            # After a TAKEOVER, the old primary may take a write that no replica will ever acknowledge.
+            Traffic(guild, repeats="TAKEOVER" in how) as traffic,
         ):
             await traffic.flows()
             await asyncio.to_thread(cluster.failover, "{test}", *how)
