@@ -35,6 +35,9 @@ _MESSAGES: dict[str, tuple[EventKind, type]] = {
     "UserChatResponse": ("response", UserChatResponse),
     "SystemAlert": ("alert", SystemAlert),
 }
+_BEFORE_AN_ANSWER = {screens.CHUNK, screens.RESET} | {
+    name for name, (kind, _) in _MESSAGES.items() if kind == "message"
+}
 
 
 def read_event(fields: list[bytes], cursor: str) -> UserEvent | None:
@@ -46,8 +49,7 @@ def read_event(fields: list[bytes], cursor: str) -> UserEvent | None:
 
 def turn_of(fields: list[bytes]) -> bytes | None:
     """The conversation of a user's own message, or of a streamed piece."""
-    is_part = fields[1].decode() in ("UserMessage", "UserChatRequest", screens.CHUNK, screens.RESET)
-    return fields[3] if is_part else None
+    return fields[3] if fields[1].decode() in _BEFORE_AN_ANSWER else None
 
 
 def thread_of(fields: list[bytes]) -> str | None:

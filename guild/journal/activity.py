@@ -178,11 +178,14 @@ class Activity:
 
         `asyncio.sleep` and `asyncio.timeout` cancel theirs however they end.
         """
-        if self._started or not all(timer.cancelled() for timer in self._timers):
+        if self._started or self._has_timers():
             return False
         self.used = False
         self._timers.clear()
         return True
+
+    def _has_timers(self) -> bool:
+        return not all(timer.cancelled() for timer in self._timers)
 
     def name_of(self, task: _Task) -> str:
         """A name that the same task has in every run. The handler's own is empty."""
@@ -252,7 +255,7 @@ class Activity:
 
         When in doubt it says no, as it does for a task that waits at a queue or a lock.
         """
-        if not all(timer.cancelled() for timer in self._timers):
+        if self._has_timers():
             return False
         return all(map(self._joins, {self.root, *self.branches}.difference(calls)))
 

@@ -26,6 +26,8 @@ from guild.journal.replay import Replay
 
 _LOOKS_UNDER_A_STANDING_CANCEL = 64
 
+_Cancelled = tuple[str, asyncio.Future[bool], asyncio.Future[Any] | None]
+
 
 class Runner(Protocol):
     """What the turns need from whoever runs the handler."""
@@ -70,7 +72,7 @@ class Turns:
         self._any_time: set[str] = set()
         self._held: list[_Wait] = []
         self._nudged: list[str] = []
-        self._cancelled: list[tuple[str, asyncio.Future[bool], asyncio.Future[Any] | None]] = []
+        self._cancelled: list[_Cancelled] = []
         """The cancelled calls, each with the name of its task, and the step that must unwind first."""
         self._working = 0
         self.given = ""
@@ -273,17 +275,18 @@ class Turns:
 
     def _end_cancelled(self) -> None:
         cancelled, self._cancelled = self._cancelled, []
-        for _, future, _ in sorted(cancelled, key=lambda call: call[0]):
-            self._wake(future, False)
+        self._wake_by_name(cancelled)
 
     def _end_first_siblings(self) -> None:
         """Tasks under a standing cancel wake in the order of a set, so only one gets its children back."""
         parents = [name.rpartition(".")[0] for name, _, _ in self._cancelled]
         first, calls = min(parents), list(zip(parents, self._cancelled, strict=True))
-        self._cancelled = [call for parent, call in calls if parent == first]
-        self._end_cancelled()
         self._cancelled = [call for parent, call in calls if parent != first]
-        self.look_again()
+        self._wake_by_name([call for parent, call in calls if parent == first])
+
+    def _wake_by_name(self, calls: list[_Cancelled]) -> None:
+        for _, future, _ in sorted(calls, key=lambda call: call[0]):
+            self._wake(future, False)
 
     def _wake(self, future: asyncio.Future[bool], has_turn: bool) -> None:
         if not future.done():
